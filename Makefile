@@ -54,7 +54,7 @@ bench-targets: install
 GPU_DEPS := build/gpu-deps
 gpu-deps:
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target $(GPU_DEPS) \
-		gymnasium farama-notifications platformdirs
+		gymnasium farama-notifications platformdirs threadpoolctl
 
 # These install nothing and need no network. Each stage can be run alone, is stopped short of eight minutes, and leaves
 # its figures in $(RESULTS). One that fails does not stop the others.

@@ -1,20 +1,16 @@
-"""A trained policy and cost model, and their file."""
+"""A policy and a cost model that can be trained, and their file."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import safetensors.torch
 import torch
 
 from rlsched.agents.cost_model import CostModel
-from rlsched.agents.guide import Guide
-from rlsched.agents.policy import Policy, stack
-from rlsched.envs.analysis import FEATURES_VERSION, Analysis
-from rlsched.envs.observation import observe
-from rlsched.envs.state import Move, State
-from rlsched.errors import Error
+from rlsched.agents.inference import Trained, read_weights, unreadable
+from rlsched.agents.policy import Policy
+from rlsched.envs.analysis import FEATURES_VERSION
 from rlsched.files import write_whole
 
 
@@ -29,37 +25,26 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class Agent(Guide):
-    error = 0.12
+class Agent(Trained):
+    """It guides a search through views of its networks' own memory, so always by their latest weights."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
-        self.name = name
         # The caller's random state, default device and default dtype are neither used nor changed.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
             self.policy, self.cost_model = Policy(), CostModel()
             self.networks = torch.nn.ModuleDict({"policy": self.policy, "cost_model": self.cost_model}).float()
-
-    def logits(self, states: Sequence[State], moves: Sequence[Sequence[Move]]) -> list[np.ndarray]:
-        batch = stack([observe(state, own, 1.0, len(own)) for state, own in zip(states, moves, strict=True)])
-        with torch.no_grad(), one_thread(), torch.autocast("cpu", enabled=False):
-            log_probs = self.policy(batch)[0].numpy()
-        return [row[: len(own)] for row, own in zip(log_probs, moves, strict=True)]
-
-    def predict(self, analyses: Sequence[Analysis]) -> tuple[np.ndarray, np.ndarray]:
-        with one_thread(), torch.autocast("cpu", enabled=False):
-            return self.cost_model.predict(analyses)
+        super().__init__(name, {key: tensor.numpy() for key, tensor in self.networks.state_dict().items()})
 
     def save(self, path: Path) -> None:
         write_whole(path, safetensors.torch.save(self.networks.state_dict(), {"features": str(FEATURES_VERSION)}))
 
     def load(self, path: Path) -> bool:
-        """False, with nothing loaded, if the weights read another version's features."""
+        """False, with nothing loaded, if the weights have to be learned again."""
+        if (weights := read_weights(path)) is None:
+            return False
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                if (file.metadata() or {}).get("features") != str(FEATURES_VERSION):
-                    return False
-            self.networks.load_state_dict(safetensors.torch.load_file(path))
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise Error(f"cannot read {path}: {error}. Delete it, and it is learned again from the records") from error
+            self.networks.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()})
+        except RuntimeError as error:
+            raise unreadable(path, error) from error
         return True

@@ -32,10 +32,10 @@ def lessons(start: State, choices: Mapping[str, Any]) -> list[Lesson]:
     return [(observe(state, moves, 1.0, len(moves)), taken) for state, moves, taken in walk(start, choices)]
 
 
-def imitate(policy: Policy, examples: Sequence[Lesson], deadline: float, epochs: int) -> float:
+def imitate(policy: Policy, examples: Sequence[Lesson], deadline: float, epochs: int, rate: float = 1e-3) -> float:
     """Train until `epochs` are done or `time.monotonic()` passes the deadline. Returns the last epoch's mean loss."""
     batch, actions = stack([observation for observation, _ in examples]), torch.tensor([a for _, a in examples])
-    optimizer = torch.optim.AdamW(policy.parameters(), 1e-3, weight_decay=0.05, foreach=True)
+    optimizer = torch.optim.AdamW(policy.parameters(), rate, weight_decay=0.05, foreach=True)
     losses: list[float] = []
     for epoch in range(epochs):
         if epoch and time.monotonic() > deadline:

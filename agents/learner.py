@@ -38,9 +38,11 @@ Data = Mapping[Task, Sequence[Record]]
 
 
 class Learner:
-    def __init__(self, agent: Agent, random: np.random.Generator) -> None:
-        self.agent, self.random = agent, random
-        self._optimizer = torch.optim.Adam(agent.policy.parameters(), 3e-4, foreach=True)
+    """`first` is the agent that this one is a fine-tuning of, if any."""
+
+    def __init__(self, agent: Agent, random: np.random.Generator, first: Agent | None = None) -> None:
+        self.agent, self.random, self._first = agent, random, first
+        self._optimizer = torch.optim.Adam(agent.policy.parameters(), 5e-4, foreach=True)
         self._analyses: dict[Task, dict[str, Analysis]] = defaultdict(dict)
         self._lessons: dict[tuple[Task, str], list[Lesson]] = {}
 
@@ -57,12 +59,15 @@ class Learner:
         if not data:
             return {}
         start = time.monotonic()
+        figures = self.fit(data, start + 0.3 * seconds, epochs=40) | self.imitate(data, start + 0.55 * seconds, 6)
+        return figures | self.reinforce(list(data), start + seconds) if with_ppo else figures
+
+    def fit(self, data: Data, deadline: float, epochs: int) -> dict[str, float]:
         groups = [
             Group(Nests.of(self.analyses(t, own)), torch.tensor(log_seconds(own)).float()) for t, own in data.items()
         ]
-        loss = cost_model.fit(self.agent.cost_model, groups, self.random, start + 0.3 * seconds, epochs=60)
-        figures = {"cost_model/loss": loss, **self.imitate(data, start + 0.55 * seconds, epochs=6)}
-        return {**figures, **self._reinforce(list(data), start + seconds)} if with_ppo else figures
+        model, first = self.agent.cost_model, self._first.cost_model if self._first else None
+        return {"cost_model/loss": cost_model.fit(model, groups, self.random, deadline, epochs, first)}
 
     def imitate(self, data: Data, deadline: float, epochs: int) -> dict[str, float]:
         kept = {}
@@ -74,16 +79,18 @@ class Learner:
                     key = (task, records[n].code)
                     kept[key] = self._lessons.get(key) or lessons(State.start(*task), records[n].choices)
         self._lessons, examples = kept, [lesson for own in kept.values() for lesson in own]
-        return {"imitation/loss": imitate(self.agent.policy, examples, deadline, epochs)} if examples else {}
+        rate = 1e-4 if self._first else 1e-3
+        return {"imitation/loss": imitate(self.agent.policy, examples, deadline, epochs, rate)} if examples else {}
 
     def _pessimistic_seconds(self, target: Target, schedule: Schedule) -> float:
         """The ensemble's mean made worse by its spread, so that the policy gains nothing from its blind spots."""
-        mean, spread = self.agent.cost_model.predict([analyse(schedule, target)])
+        mean, spread = self.agent.predict([analyse(schedule, target)])
         return math.exp(mean[0] + spread[0])
 
-    def _reinforce(self, tasks: list[Task], deadline: float) -> dict[str, float]:
-        config, history = ppo.Config(), defaultdict[str, list[float]](list)
-        while not history or time.monotonic() < deadline:
+    def reinforce(self, tasks: Sequence[Task], deadline: float, updates: float = math.inf) -> dict[str, float]:
+        """PPO. The reward is modelled, so the tasks need no records, and their targets need not be at hand."""
+        config, history = ppo.Config(epochs=3, minibatch=192), defaultdict[str, list[float]](list)
+        while not history or (time.monotonic() < deadline and len(history["kl"]) < updates):
             episodes: list[ppo.Episode] = []
             while not episodes or (
                 sum(len(e.actions) for e in episodes) < _STEPS_PER_UPDATE and time.monotonic() < deadline
@@ -93,7 +100,7 @@ class Learner:
                 envs = [ScheduleEnv(workload, target, reward=reward, max_changes=2) for _ in range(_GROUP)]
                 group = ppo.rollouts(self.agent.policy, envs, {})
                 history["predicted_reward"] += [sum(episode.rewards) for episode in group]
-                episodes += ppo.best_of_k(group, config.best_of)
+                episodes += ppo.centred(ppo.best_of_k(group, config.best_of))
             for name, figure in ppo.update(self.agent.policy, self._optimizer, episodes, config).items():
                 history[name].append(figure)
         return {f"ppo/{name}": float(np.mean(figures)) for name, figures in history.items()}

@@ -70,6 +70,12 @@ def best_of_k(episodes: Sequence[Episode], k: int) -> list[Episode]:
     return result
 
 
+def centred(episodes: Sequence[Episode]) -> list[Episode]:
+    """Take their mean return from each of one workload's episodes: it says more of the workload than of the moves."""
+    mean = sum(sum(episode.rewards) for episode in episodes) / len(episodes)
+    return [episode._replace(rewards=[*episode.rewards[:-1], episode.rewards[-1] - mean]) for episode in episodes]
+
+
 def advantages(rewards: Sequence[float], values: Sequence[float], gae_lambda: float) -> np.ndarray:
     """Generalised advantage estimation for one episode."""
     result, running = np.zeros(len(rewards), np.float32), 0.0

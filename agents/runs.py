@@ -52,6 +52,11 @@ class Run:
         return self.folder / "start.safetensors"
 
     @property
+    def weights_before_ppo(self) -> Path:
+        """Only a run that imitates once, and then goes on to PPO, has these."""
+        return self.folder / "imitation.safetensors"
+
+    @property
     def kind(self) -> str:
         return self.targets[0].kind
 

@@ -118,12 +118,12 @@ def search(
     while (left := trials - len(session.trials)) > 0 and idle < _IDLE_ROUNDS:
         if time.monotonic() > deadline and session.ranked():
             break
+        done = len(session.trials)
         # Small batches learn sooner; large ones keep the builders busy and spend less on proposing.
-        size = max(min(session.builder.workers, trials // 3), min(16, max(4, len(session.trials) // 2)))
+        size = max(min(session.builder.workers, trials // 3), min(16, max(4, done // 2)), min(64, done // 4))
         size = min(size, session.builder.workers) if deadline - time.monotonic() < 2 else size
-        before = len(session.trials)
         proposed = [c for c in strategy.propose(start, session, min(left, size), random) if not c.reason][:left]
         session.measure([(candidate.schedule, candidate.choices) for candidate in proposed], deadline, progress)
-        idle = 0 if len(session.trials) > before else idle + 1
+        idle = 0 if len(session.trials) > done else idle + 1
         if len(session.trials) >= _HOPELESS_AFTER and not session.ranked():
             break

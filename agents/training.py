@@ -16,6 +16,7 @@ from rlsched import backends, targets
 from rlsched.agents.agent import Agent, one_thread
 from rlsched.agents.evaluation import Evaluation
 from rlsched.agents.imitation import walk
+from rlsched.agents.inference import shipped_weights
 from rlsched.agents.learner import Learner
 from rlsched.agents.runs import Run, open_for
 from rlsched.agents.search import GuidedSearch, RandomSearch, sample
@@ -30,6 +31,7 @@ from rlsched.targets import Target
 from rlsched.workloads import suites
 from rlsched.workloads.specs import parse_spec
 
+SHIPPED = "shipped"
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")] + [
     "wrong result"
 ]
@@ -52,7 +54,8 @@ def train(
 ) -> Run:
     """Train a policy and a cost model into the folder `out`, on a suite, on your own workloads, or on both.
 
-    Several targets of one kind share the workloads. `start_from` is a run whose weights a new run starts with.
+    Several targets of one kind share the workloads. `start_from` is a run whose weights a new run starts with, or
+    "shipped" for the package's own.
     A run that was interrupted uses up the rest of its minutes, and one that finished gets `minutes` more.
     `learning` is the share of the time spent learning: at 1 nothing is measured, and no device is needed.
     KeyboardInterrupt is raised again once the run is saved.
@@ -124,10 +127,19 @@ def _prepare_folder(run: Run, start_from: str | os.PathLike[str] | None) -> None
     if start_from is not None and not run.first_weights.exists():
         if Run.exists(run.folder):
             raise Error(f"{run.folder} has weights of its own; to start from {start_from}, train into a new folder")
-        first = open_for(start_from, run.kind).agent()
+        first = _first_agent(start_from, run.kind)
     make_folder(run.folder)
     if first:
         first.save(run.first_weights)
+
+
+def _first_agent(source: str | os.PathLike[str], kind: str) -> Agent:
+    if str(source) != SHIPPED or Run.exists(Path(source)):
+        return open_for(source, kind).agent()
+    if not (path := shipped_weights(kind)).exists():
+        raise Error(f"the package has no weights for {kind}; train without --start-from")
+    (agent := Agent(SHIPPED)).load(path)
+    return agent
 
 
 class _Trainer:
@@ -135,13 +147,11 @@ class _Trainer:
         self.run, self.learning, self.progress = run, learning, progress
         self.random = np.random.default_rng([seed, run.rounds, run.visits])
         self.records, self.agent = run.records(), run.agent(seed)
-        self.learner = Learner(self.agent, self.random)
-        first = Agent("the weights it started from")
-        has_first = run.first_weights.exists() and first.load(run.first_weights)
+        start = Agent("the weights it started from")
+        first = start if run.first_weights.exists() and start.load(run.first_weights) else None
+        self.learner = Learner(self.agent, self.random, first)
         # With nothing held out, the curves come from training workloads, and their tags say so.
-        self.evaluation = Evaluation(
-            self.learner, run.held_out or run.train[:2], run.targets[0], first if has_first else None
-        )
+        self.evaluation = Evaluation(self.learner, run.held_out or run.train[:2], run.targets[0], first)
         self.tasks, self.data = run.tasks(), run.data(self.records)
         self.clock = time.monotonic()
 
@@ -185,6 +195,7 @@ class _Trainer:
 
     def _save(self) -> None:
         self.agent.save(self.run.weights)
+        self.run.weights_before_ppo.unlink(missing_ok=True)
         self.run.save()
 
     def _log(self, writer: SummaryWriter, figures: dict[str, float]) -> None:

@@ -11,8 +11,9 @@ from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 from rlsched.targets import CpuTarget, Target
 
-FEATURES_VERSION = 1
-NEST_FEATURES = 36
+FEATURES_VERSION = 2
+# Observations carry a nest's first features. The cost model reads them all.
+NEST_FEATURES, MODEL_FEATURES = 36, 62
 SUMMARY_FEATURES = NEST_FEATURES + 3
 
 
@@ -39,7 +40,7 @@ class Analysis(NamedTuple):
         """Tells schedules of one workload apart: the summary, and each nest's features weighted by its time."""
         summary, total = self.summary(), sum(self.seconds)
         others = [
-            (own / total, row)
+            (own / total, row[:NEST_FEATURES])
             for n, (own, row) in enumerate(zip(self.seconds, self.features, strict=True))
             if n != self.heaviest
         ]
@@ -48,7 +49,7 @@ class Analysis(NamedTuple):
     def summary(self, stage: str = "") -> tuple[float, ...]:
         at, total = self.focus(stage), sum(self.seconds)
         rest = 1 - self.seconds[at] / total
-        return (*self.features[at], rest, math.log2(len(self.stages)) / 2, math.log10(total) / 2 + 2)
+        return (*self.features[at][:NEST_FEATURES], rest, math.log2(len(self.stages)) / 2, math.log10(total) / 2 + 2)
 
 
 def analyse(schedule: Schedule, target: Target) -> Analysis:

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from math import log2
 
 from rlsched.envs.memory import Digit, Stream, digits, footprint, is_scratch, storages, streams
 from rlsched.ir.buffer import Buffer
 from rlsched.schedule import Schedule
-from rlsched.schedule.access import pattern
+from rlsched.schedule.access import Access, Pattern, pattern
 from rlsched.schedule.state import PARALLEL, VECTOR, Nest, note
 from rlsched.schedule.tile import tile_cuts
 from rlsched.targets import CpuTarget
@@ -162,6 +163,52 @@ def _describe(
         float(is_scratch(touched[other])) + 0.5 * is_scratch(write),
         log2(max(1, runs)) / 5 + (nest.host is not None),
         log2(touched[main].buffer.size * 4 / l2) / 4,
+        # Only the cost model reads the rest.
+        log2(cycles / _FORK_CYCLES) / 5,
+        log2(data_bytes * share / l2) / 4,
+        log2(step) / 4,
+        log2(innermost) / 4,
+        log2(max(1, trace[min(inner, len(trace) - 1)][0] / trace[min(inner + 1, len(trace) - 1)][0])) / 4,
+        log2(in_middle[main] / l1) / 4,
+        log2(in_middle[other] / l1) / 4,
+        log2(in_middle[-1] / l1) / 4,
+        log2(sum(trace[-1][1]) / l2) / 4,
+        *_irregularity(uses, vector, nominal, sizes, lanes),
+    )
+
+
+def _irregularity(
+    uses: Pattern, vector: str | None, tile: dict[str, int], sizes: dict[str, int], lanes: int
+) -> tuple[float, ...]:
+    """Masks, tails, strides and windows, whose cost depends on the code that is made for them."""
+    along = vector or ""
+
+    def apart(accesses: Sequence[Access]) -> tuple[float, float]:
+        """How far apart the lanes are, and how many neighbours the tile has that a shuffle could move together."""
+        steps = [(abs(a.strides[along]), a) for a in accesses if a.strides.get(along, 1) != 1]
+        step, access = max(steps, key=lambda pair: pair[0], default=(1, None))
+        near = [count for axis, count in tile.items() if access and access.strides.get(axis) == 1]
+        return min(2.0, log2(max(1, step)) / 2), log2(max(near, default=1)) / 2
+
+    windows = [dict(dim) for read in uses.reads for dim in read.dims if len(dim) > 1]
+    rows = [count for axis, count in tile.items() if axis != vector and count > 1]
+    size = sizes.get(along, 1)
+    return (
+        float(any(read.is_masked for read in uses.reads)),
+        log2(1 + len(uses.reads)) / 2,
+        log2(1 + len(uses.late_reads)) / 2,
+        log2(1 + uses.late_cost) / 4,
+        *apart(uses.reads),
+        *apart([uses.write]),
+        apart(uses.late_reads)[0],
+        float(size % lanes != 0),
+        log2(size / lanes) / 4,
+        float(size % (tile.get(along, 1) * lanes) != 0),
+        float(any(sizes.get(axis, count) % count for axis, count in tile.items() if axis != vector)),
+        len(rows) / 2,
+        log2(math.prod(rows)) / 3,
+        float(any(along in window for window in windows)),
+        log2(math.prod([count for axis, count in tile.items() if any(axis in window for window in windows)])) / 3,
     )
 
 

@@ -12,10 +12,10 @@ from rlsched.agents.agent import Agent, one_thread
 from rlsched.agents.evolution import EvolutionarySearch
 from rlsched.agents.guide import Guide
 from rlsched.agents.imitation import imitate, lessons
-from rlsched.agents.policy import Policy, masked_log_softmax
+from rlsched.agents.policy import Policy, masked_log_softmax, stack
 from rlsched.agents.search import GuidedSearch, RandomSearch, sample, search
 from rlsched.envs.analysis import analyse, analysis_of
-from rlsched.envs.observation import IS_DECISION, SHAPES, SIZE
+from rlsched.envs.observation import IS_DECISION, SHAPES, SIZE, observe
 from rlsched.envs.state import State
 from rlsched.measure.records import Record
 from rlsched.targets.cpu import CpuTarget
@@ -95,6 +95,11 @@ def test_best_of_k_is_each_episodes_mean_contribution():
         assert episode.rewards == pytest.approx([0, expected])
 
 
+def test_centring_keeps_only_how_episodes_differ():
+    episodes = [ppo.Episode([], [], [], [], rewards) for rewards in ([1.0, 2.0], [7.0])]
+    assert [episode.rewards for episode in ppo.centred(episodes)] == [[1, -3], [2]]
+
+
 def test_advantages_bootstrap_from_the_last_value():
     assert ppo.advantages([1, 0, 2], [0.5, 1, 1, 0], 1.0) == pytest.approx([2.5, 1, 1])
     assert ppo.advantages([1, 0, 2], [0.5, 1, 1, 4], 0.0) == pytest.approx([1.5, 0, 5])
@@ -159,6 +164,23 @@ def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape()
     assert np.std(predicted - truth) < before / 2
     assert cost_model.ranking_quality(predicted, truth)["top8_regret"] == 0
     assert (spread > 0).all()
+
+
+def test_numpy_applies_the_weights_as_torch_does():
+    agent, (state, candidates) = Agent("test"), drawn("softmax:m=40,n=300", 6)
+    with torch.no_grad():
+        for parameter in agent.networks.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+        agent.cost_model.seen.copy_(torch.tensor([[-0.3], [0.8]]))
+    analyses = [analysis_of(candidate, TARGET) for candidate in candidates]
+    np.testing.assert_allclose(agent.predict(analyses), agent.cost_model.predict(analyses), atol=1e-4)
+    while not state.is_complete:
+        moves = state.moves()
+        expected = agent.policy(stack([observe(state, moves, 1.0, len(moves))]))[0][0]
+        legal = [n for n, move in enumerate(moves) if move.is_legal]
+        found = torch.from_numpy(agent.logits([state], [moves])[0][legal]).log_softmax(0)
+        torch.testing.assert_close(found, expected[legal], atol=1e-3, rtol=1e-3)
+        state = state.after(moves[legal[-1]])
 
 
 def test_ranking_quality():

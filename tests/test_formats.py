@@ -1,12 +1,15 @@
 """Files of each stored format's version 1. Every later release must open them, so they are never made again."""
 
 import contextlib
+import lzma
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 import rlsched
+from rlsched.agents.agent import Agent
 from rlsched.agents.runs import Run
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
@@ -44,3 +47,11 @@ def test_a_training_run_of_version_1(tmp_path):
     assert len(records) == 16 and run.rounds == 1
     assert rlsched.tune("matmul:m=8,n=8,k=8", target="cpu", trials=0, policy=run.folder).report["guide"].endswith("run")
     assert run.weights.exists()
+
+
+def test_weights_of_features_1_predict_what_they_did(tmp_path):
+    """Their values are a pattern, so that the file is small. Features added since must count for nothing."""
+    (path := tmp_path / "weights").write_bytes(lzma.decompress((FORMATS / "weights-1.safetensors.xz").read_bytes()))
+    agent, nest = Agent("released"), SimpleNamespace(features=[[*np.linspace(-8, 8, 36), 1, 2, 3]], seconds=[1e-3])
+    assert agent.load(path)
+    np.testing.assert_allclose(agent.predict([nest]), [[-6.8425727], [0.25328583]], rtol=1e-4)

@@ -218,7 +218,7 @@ def test_matmul_suite_mixes_operators_and_kinds_of_size():
 
 def test_the_broad_suite_has_every_operator_and_nothing_like_what_is_reported():
     (train, held_out), test = suite("all"), unseen()
-    assert (len(train), len(held_out), len(test)) == (320, 12, 36)
+    assert (len(train), len(held_out), len(test)) == (640, 12, 36)
     assert {spec.partition(":")[0] for spec in train} == set(OPERATORS) - {"linear_relu"}
     drawn = {sizes_of(spec) for spec in train + held_out + test}
     assert len(drawn) == 368 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))

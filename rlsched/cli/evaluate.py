@@ -1,11 +1,13 @@
 """`rlsched evaluate`."""
 
+import functools
 import json
 import os
 import pkgutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,7 +16,7 @@ from rlsched.errors import Error, suggest
 from rlsched.files import make_folder, read_versioned, write_whole
 
 if TYPE_CHECKING:
-    from rlsched.agents.runs import Run
+    from rlsched.targets import Target
     from rlsched.tuning.comparison import Method
 
 FORMAT = "rlsched evaluation"
@@ -25,14 +27,17 @@ def evaluate(
     specs: Annotated[list[str] | None, typer.Argument(help="Spec strings; by default, the test set.")] = None,
     file: Annotated[Path | None, typer.Option(help="A file of spec strings, one a line.")] = None,
     out: Annotated[Path, typer.Option(help="The results' folder. It is resumed.")] = Path("runs/evaluation"),
-    policy: Annotated[Path | None, typer.Option(help="A training run's folder.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="A training run's folder; by default, the package's.")] = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(help="A built-in method, or module:name of your strategy's class; may be repeated."),
+        typer.Option(help="A built-in method, a training run, or module:name of your strategy; may be repeated."),
     ] = None,
     target: TargetName = "auto",
     trials: Annotated[int, typer.Option(min=1, help="The most trials of each search.")] = 32,
     seeds: Annotated[int, typer.Option(min=1, help="Searches for each method and workload.")] = 3,
+    baseline_seeds: Annotated[
+        int | None, typer.Option(min=1, help="Fewer for the built-in methods other than policy and random.")
+    ] = None,
     long_trials: Annotated[int, typer.Option(min=2, help="Of the evolution that looks for the best kernel.")] = 512,
 ) -> None:
     """Compare search methods, your own too, by the speed that they reach against trials and against seconds."""
@@ -40,6 +45,7 @@ def evaluate(
     from rlsched.agents.guide import Guide
     from rlsched.agents.runs import open_for
     from rlsched.tuning import comparison, curves
+    from rlsched.tuning.tune import load_guide
     from rlsched.workloads import suites
     from rlsched.workloads.specs import parse_spec, read_specs
 
@@ -49,17 +55,29 @@ def evaluate(
     run = open_for(policy, device.kind) if policy else None
     if run and (seen := [name for name, workload in named.items() if workload in run.train]):
         raise Error(f"{policy} was trained on {seen[0]}; evaluate it on other workloads")
-    methods, budgets = _methods(method, run), comparison.budgets_up_to(trials)
+    guide = run.agent() if run else load_guide(None, device)
+    learned = None if type(guide) is Guide else guide
+    built_in, budgets = comparison.built_in_methods(learned, run), comparison.budgets_up_to(trials)
+    path = out / "results.json"
+    stored = read_versioned(path, FORMAT, FORMAT_VERSION) if path.exists() else None
+    names = method or (stored["setting"]["methods"] if stored else built_in)
+    methods = {name: _method(name, built_in, device) for name in names}
+    counts = {n: baseline_seeds or seeds if n in built_in.keys() - {"policy", "random"} else seeds for n in methods}
     setting = {"target": device.key, "policy": run and f"{policy}, round {run.rounds}", "methods": list(methods)}
-    results = _results(out, {**setting, "trials": trials, "seeds": seeds, "long_trials": long_trials})
-    guides = {"analytic": Guide(), **({"learned": run.agent()} if run else {})}
+    setting |= {"trials": trials, "seeds": seeds, "baseline_seeds": baseline_seeds, "long_trials": long_trials}
+    results = stored or {"format": FORMAT, "version": FORMAT_VERSION, "setting": setting, "rows": {}}
+    for key, value in setting.items():
+        if (found := results["setting"].get(key)) != value:
+            raise Error(f"{path} was made with {key} {found}, not {value}; give another --out")
+    make_folder(out)
+    guides = {"analytic": Guide(), **({"learned": learned} if learned else {})}
     try:
         for number, (name, workload) in enumerate(named.items(), 1):
             if name not in results["rows"]:
                 print(f"{number} of {len(named)}: {name}", file=sys.stderr)
-                row = comparison.compare(workload, device, methods, guides, budgets, seeds, long_trials)
+                row = comparison.compare(workload, device, methods, guides, budgets, counts, long_trials)
                 results["rows"][name] = row
-                write_whole(out / "results.json", json.dumps(results).encode())
+                write_whole(path, json.dumps(results).encode())
     except KeyboardInterrupt:
         print(f"interrupted: finished workloads are saved in {out}, and the same command resumes", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -69,19 +87,18 @@ def evaluate(
     print(f"{report}\nThe tables and a chart are in {out}.")
 
 
-def _methods(names: list[str] | None, run: "Run | None") -> dict[str, "Method"]:
-    from rlsched.tuning.comparison import built_in_methods
+def _method(name: str, built_in: "dict[str, Callable[[], Method]]", target: "Target") -> "Method":
+    from rlsched.agents.search import GuidedSearch
+    from rlsched.tuning.tune import load_guide
 
-    built_in, methods = built_in_methods(run), {}
-    for name in names or built_in:
-        if ":" in name:
-            methods[name] = _users(name)
-        elif name in built_in:
-            methods[name] = built_in[name]()
-        else:
-            others = "Your own is module:name" + ("" if run else ", and the learned ones need --policy")
-            raise Error(f"unknown method {name!r}; {suggest(name, built_in)} ({others})")
-    return methods
+    if name in built_in:
+        return built_in[name]()
+    if os.path.isdir(name):
+        return functools.partial(GuidedSearch, load_guide(name, target))
+    if ":" in name:
+        return _users(name)
+    others = "Your own is a training run or module:name" + ("" if "nearest" in built_in else ", and some need --policy")
+    raise Error(f"unknown method {name!r}; {suggest(name, built_in)} ({others})")
 
 
 def _users(name: str) -> "Method":
@@ -94,14 +111,3 @@ def _users(name: str) -> "Method":
     if not is_strategy:
         raise Error(f"what {name} makes has no method `propose`; write a strategy as docs/extending.md shows")
     return make
-
-
-def _results(out: Path, setting: dict[str, Any]) -> dict[str, Any]:
-    if not (path := out / "results.json").exists():
-        make_folder(out)
-        return {"format": FORMAT, "version": FORMAT_VERSION, "setting": setting, "rows": {}}
-    results = read_versioned(path, FORMAT, FORMAT_VERSION)
-    for key, value in setting.items():
-        if (found := results["setting"][key]) != value:
-            raise Error(f"{path} was made with {key} {found}, not {value}; give another --out")
-    return results

@@ -30,7 +30,7 @@ def train(
     target: Annotated[
         list[str] | None, typer.Option(help="As for tune; may be repeated. By default the run's own, or auto.")
     ] = None,
-    start_from: Annotated[Path | None, typer.Option(help="A training run whose weights to fine-tune.")] = None,
+    start_from: Annotated[Path | None, typer.Option(help="Weights to fine-tune: a training run, or shipped.")] = None,
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 10,
     learning: Annotated[float, typer.Option(help="The share of the time spent learning; 1 measures nothing.")] = 0.35,
     seed: int = 0,

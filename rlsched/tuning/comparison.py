@@ -22,14 +22,16 @@ from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
+from rlsched.measure.records import Records, home
 from rlsched.measure.session import Session, setting_of
 from rlsched.schedule import replay
 from rlsched.space import Candidate, Space
 from rlsched.targets import Target
+from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
-_IMITATION_EPOCHS = 30
-_SIDE_BY_SIDE = 12  # kernels that are loaded at once
+_IMITATION_EPOCHS, _LONG_FINALISTS = 12, 8
+_SIDE_BY_SIDE = 24  # kernels that are loaded at once
 
 
 class NearestStored:
@@ -50,13 +52,15 @@ class NearestStored:
 def imitator(run: Run) -> Agent:
     """The run's cost model, with a policy that has imitated its records and never met PPO."""
     agent = Agent("imitation")
+    if run.weights_before_ppo.exists() and agent.load(run.weights_before_ppo):
+        return agent
     agent.cost_model.load_state_dict(run.agent().cost_model.state_dict())
     with contextlib.closing(run.records()) as records, one_thread():
         Learner(agent, np.random.default_rng(0)).imitate(run.data(records), math.inf, _IMITATION_EPOCHS)
     return agent
 
 
-def built_in_methods(run: Run | None) -> dict[str, Callable[[], Method]]:
+def built_in_methods(learned: Guide | None, run: Run | None) -> dict[str, Callable[[], Method]]:
     """Calling one prepares its method, which can take a while."""
 
     def guided(search: Callable[[Guide], Strategy], load: Callable[[], Guide]) -> Callable[[], Method]:
@@ -67,11 +71,13 @@ def built_in_methods(run: Run | None) -> dict[str, Callable[[], Method]]:
         "evolution": guided(EvolutionarySearch, Guide),
         "prior": guided(GuidedSearch, Guide),
     }
+    if learned:
+        methods["guided-evolution"] = guided(EvolutionarySearch, lambda: learned)
     if run:
-        methods["guided-evolution"] = guided(EvolutionarySearch, run.agent)
         methods["nearest"] = lambda: functools.partial(NearestStored, run)
         methods["imitation"] = guided(GuidedSearch, functools.partial(imitator, run))
-        methods["policy"] = guided(GuidedSearch, run.agent)
+    if learned:
+        methods["policy"] = guided(GuidedSearch, lambda: learned)
     return methods
 
 
@@ -85,23 +91,27 @@ def compare(
     methods: Mapping[str, Method],
     guides: Mapping[str, Guide],
     budgets: Sequence[int],
-    seeds: int,
+    seeds: Mapping[str, int],
     long_trials: int,
 ) -> dict[str, Any]:
     """For each method, seed and budget: the share of the best known speed, and the seconds spent.
 
-    A long search by cold evolution adds to what is known, and its trials test the cost models of `guides`.
+    A long search by cold evolution adds to what is known, and its trials test the cost models of `guides`. It
+    depends on no method, so it is stored for later comparisons, apart from what `tune` stores.
     """
-    session, random = Session(workload, target, None), np.random.default_rng(seeds)
-    search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
-    anchor, ranked = session.final()[2], session.ranked()
+    with contextlib.closing(Records(home() / "evaluation.sqlite")) as records:
+        session = Session(workload, target, records)
+        random = np.random.default_rng([long_trials, len(session.trials)])
+        search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
+        anchor, ranked = session.final(_LONG_FINALISTS)[2], session.ranked()
     analyses = [analyse(replay(workload, record.trace), target) for record in ranked]
     regrets = {
         name: {k: v for k, v in ranking_quality(guide.predict(analyses)[0], log_seconds(ranked)).items() if "top" in k}
         for name, guide in guides.items()
     }
     curves = {
-        name: [_curve(workload, target, method, budgets, s) for s in range(seeds)] for name, method in methods.items()
+        name: [_curve(workload, target, method, budgets, seed) for seed in range(seeds[name])]
+        for name, method in methods.items()
     }
     winners = {kernel.digest: kernel for own in curves.values() for curve in own for kernel, _ in curve}
     times = _relative_times(session, anchor, list(winners.values()))
@@ -130,14 +140,7 @@ def _curve(
         for trials in own:
             search(strategy, start, session, trials, random)
             searched = time.monotonic()
-            if trials:
-                kernel: Artifact | Failure = session.final()[2]
-            else:
-                kernel = session.checked(
-                    next(iter(strategy.propose(start, session, 1, random)), space.default).schedule
-                )
-            if isinstance(kernel, Failure):
-                raise Error(f"an untimed kernel for {workload.name} failed ({kernel.kind}): {kernel.message}")
+            kernel = session.final()[2] if trials else untimed(strategy, start, session, random)[2]
             points.append((kernel, time.monotonic() - began))
             began += time.monotonic() - searched
     return points
@@ -146,8 +149,9 @@ def _curve(
 def _relative_times(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> dict[str, float]:
     """Each kernel's time over the anchor's, by its digest."""
     found: dict[str, float] = {}
-    for first in range(0, len(kernels), _SIDE_BY_SIDE):
-        group = kernels[first : first + _SIDE_BY_SIDE]
+    # The anchor's own noise falls on a whole group, so each holds some of every method's kernels.
+    for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
+        group = kernels[first::groups]
         if isinstance(times := session.runner.compare([anchor, *group], session.workload, session.target), Failure):
             raise Error(f"timing the winners for {session.workload.name} failed ({times.kind}): {times.message}")
         found |= {kernel.digest: seconds / times[0] for kernel, seconds in zip(group, times[1:], strict=True)}

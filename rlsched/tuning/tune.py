@@ -5,14 +5,14 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlsched import agents, backends, targets
+from rlsched import backends, targets
 from rlsched.agents.evolution import EvolutionarySearch
 from rlsched.agents.guide import Guide
+from rlsched.agents.inference import Trained, read_weights, shipped_weights
 from rlsched.agents.search import GuidedSearch, RandomSearch, Strategy, search
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.kernel import Kernel
@@ -106,7 +106,7 @@ def tune(
             record, schedule, artifact = session.final()
             latency, choices = record.retimed, record.choices
         else:
-            latency, (schedule, choices, artifact) = None, _untimed(chosen, start, session, random)
+            latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random)
     report = {
         "workload": workload.name,
         "target": str(device),
@@ -173,19 +173,15 @@ def _strategy(
 
 
 def load_guide(policy: str | os.PathLike[str] | None, target: Target) -> Guide:
-    shipped = Path(agents.__file__).parent / "weights" / f"{target.kind}.safetensors"
-    if policy is None and not shipped.exists():
-        return Guide()
-    from rlsched.agents.agent import Agent  # These import torch, which the prior does without.
-    from rlsched.agents.runs import open_for
+    if policy is not None:
+        from rlsched.agents.runs import open_for  # It imports torch, which the package's own policy does without.
 
-    if policy is None:
-        agent = Agent("the package's policy")
-        return agent if agent.load(shipped) else Guide()
-    return open_for(policy, target.kind).agent()
+        return open_for(policy, target.kind).agent()
+    path = shipped_weights(target.kind)
+    return Trained("the package's policy", weights) if path.exists() and (weights := read_weights(path)) else Guide()
 
 
-def _untimed(
+def untimed(
     strategy: Strategy, start: State, session: Session, random: np.random.Generator
 ) -> tuple[Schedule, dict[str, Any], Artifact]:
     """The stored winner if there is one, and else the strategy's first choice. It is still checked."""

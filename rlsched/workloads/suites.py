@@ -70,8 +70,11 @@ def _every_family() -> tuple[list[str], ...]:
     """The test, held-out and training sets. They are drawn in that order, so a larger last one changes no other."""
     generator = Generator(3, [*RACE.values(), *PAPER.values()])
     test, held_out = ([generator.draw(name) for _ in range(count) for name in FAMILIES] for count in (3, 1))
-    train = [[generator.draw(name) for _ in range(family.share)] for name, family in FAMILIES.items()]
-    return test, held_out, generator.sampler.mixed(train)
+    train: list[str] = []
+    for _ in range(2):
+        drawn = [[generator.draw(name) for _ in range(family.share)] for name, family in FAMILIES.items()]
+        train += generator.sampler.mixed(drawn)
+    return test, held_out, train
 
 
 def _all() -> Suite:
