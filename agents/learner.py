@@ -95,7 +95,7 @@ class Learner:
             while not episodes or (
                 sum(len(e.actions) for e in episodes) < _STEPS_PER_UPDATE and time.monotonic() < deadline
             ):
-                workload, target = tasks[self.random.integers(len(tasks))]
+                workload, target = tasks[int(self.random.integers(len(tasks)))]
                 reward = functools.partial(self._pessimistic_seconds, target)
                 envs = [ScheduleEnv(workload, target, reward=reward, max_changes=2) for _ in range(_GROUP)]
                 group = ppo.rollouts(self.agent.policy, envs, {})

@@ -75,7 +75,7 @@ def learn(run: Run) -> None:
 
 def pack(run: Run) -> None:
     def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+        return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
     with tarfile.open(RECORDS, "w:xz") as archive:
         for name in ("run.json", "records.sqlite"):

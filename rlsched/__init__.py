@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rlsched.measure.builder import Builder
     from rlsched.measure.runner import Runner
     from rlsched.tuning.by_hand import build
+    from rlsched.tuning.model.backend import operators, report
     from rlsched.tuning.saved import load
     from rlsched.tuning.tune import tune
 
@@ -28,6 +29,8 @@ __all__ = [
     "Workload",
     "build",
     "load",
+    "operators",
+    "report",
     "train",
     "tune",
 ]
@@ -40,6 +43,8 @@ _HOMES = {
     "Workload": "ir.workload",
     "build": "tuning.by_hand",
     "load": "tuning.saved",
+    "operators": "tuning.model.backend",
+    "report": "tuning.model.backend",
     "train": "agents.training",
     "tune": "tuning.tune",
 }

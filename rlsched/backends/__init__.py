@@ -1,10 +1,11 @@
 """Back ends: code generation, loading and launching."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from rlsched.backends import cpu, cuda
-from rlsched.backends.artifact import Artifact
+from rlsched.backends.artifact import Artifact, Place
+from rlsched.backends.cpu.chain import Chain
 from rlsched.errors import Error
 from rlsched.lower import Pass, lower
 from rlsched.schedule import Schedule
@@ -36,3 +37,13 @@ def require_device(target: Target) -> None:
 def load(artifact: Artifact, target: Target) -> Executable:
     require_device(target)
     return cpu.Executable(artifact, target) if isinstance(target, CpuTarget) else cuda.Executable(artifact, target)
+
+
+def chain(calls: Sequence[tuple[Any, Sequence[Place]]], target: Target) -> Callable[[Sequence[int]], None]:
+    """A function of the bases that runs executables in turn. They are set up, and each has its arguments' places."""
+
+    def launch(bases: Sequence[int]) -> None:
+        for executable, places in calls:
+            executable.run([bases[base] + offset for base, offset in places])
+
+    return Chain(calls, target) if isinstance(target, CpuTarget) else launch

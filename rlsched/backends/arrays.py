@@ -86,13 +86,18 @@ class TorchArrays:
         return [make() for make in self.makers]
 
     def stream(self) -> Any:
-        """Makes the caller's stream CuPy's too."""
-        import cupy
+        return torch_stream(self.device)
 
-        stack = contextlib.ExitStack()
-        stack.enter_context(cupy.cuda.Device(self.device.index))
-        stack.enter_context(cupy.cuda.Stream.from_external(self.torch.cuda.current_stream(self.device)))
-        return stack
+
+def torch_stream(where: Any) -> contextlib.ExitStack:
+    """Makes the caller's stream on that device CuPy's too."""
+    import cupy
+
+    torch, stack = sys.modules["torch"], contextlib.ExitStack()
+    device = torch.device(where)
+    stack.enter_context(cupy.cuda.Device(device.index))
+    stack.enter_context(cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)))
+    return stack
 
 
 class NumpyArrays:

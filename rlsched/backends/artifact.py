@@ -19,6 +19,16 @@ class Launch(NamedTuple):
     arguments: tuple[int, ...]
 
 
+class Place(NamedTuple):
+    """An address in a chain of kernels: `offset` bytes past one of the bases that each call of the chain gives.
+
+    Base 0 is null, and base 1 starts with as much scratch as any of the kernels needs on a CPU.
+    """
+
+    base: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Artifact:
     """Source and machine code: an object file for a CPU, a cubin for a GPU. The sizes are in bytes."""

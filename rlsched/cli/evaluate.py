@@ -63,7 +63,8 @@ def evaluate(
     names = method or (stored["setting"]["methods"] if stored else built_in)
     methods = {name: _method(name, built_in, device) for name in names}
     counts = {n: baseline_seeds or seeds if n in built_in.keys() - {"policy", "random"} else seeds for n in methods}
-    setting = {"target": device.key, "policy": run and f"{policy}, round {run.rounds}", "methods": list(methods)}
+    setting: dict[str, object] = {"target": device.key, "policy": run and f"{policy}, round {run.rounds}"}
+    setting["methods"] = list(methods)
     setting |= {"trials": trials, "seeds": seeds, "baseline_seeds": baseline_seeds, "long_trials": long_trials}
     results = stored or {"format": FORMAT, "version": FORMAT_VERSION, "setting": setting, "rows": {}}
     for key, value in setting.items():

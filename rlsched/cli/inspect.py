@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import TargetName, duration
+from rlsched.cli.common import TargetName
 from rlsched.errors import Error
+from rlsched.tuning.progress import duration
 
 
 def show(

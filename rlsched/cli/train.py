@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import progress_bar
+from rlsched.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
     from rlsched.agents.runs import Run

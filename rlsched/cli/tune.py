@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import Spec, TargetName, duration, progress_bar
+from rlsched.cli.common import Spec, TargetName
 from rlsched.errors import Error
+from rlsched.tuning.progress import duration, progress_bar
 
 
 def tune(

@@ -81,15 +81,11 @@ def tune(
     progress: called with the number of trials so far.
     """
     began = time.monotonic()
-    for name, number in (("trials", trials), ("seed", seed)):
-        if not isinstance(number, int | np.integer) or isinstance(number, bool) or number < 0:
-            raise Error(f"{name}={number!r} is not possible; give a whole number, 0 or more")
-    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise Error(f"seconds={seconds!r} leaves no time; give a positive number, or None")
+    check_budget(seconds, trials=trials, seed=seed)
     if progress is not None and not callable(progress):
         raise Error(f"progress={progress!r} cannot be called; give a function, or None")
     extensions, subject = Extensions.of(rules, mutators, postprocessors), _subject(fn, inputs, constants)
-    workload, device = subject.workload, _target(target, subject.tensors)
+    workload, device = subject.workload, target_for(target, subject.tensors)
     if trials:
         backends.require_device(device)
     values = _constant_values(subject) if isinstance(builder, Builder) and builder.hooks[0] else None
@@ -97,7 +93,7 @@ def tune(
         apart = (*extensions.rules, *extensions.postprocessors)
         session = Session(workload, device, records, builder, runner, passes, values, apart=apart)
         session.warm_up(max(1, trials - len(session.trials)))
-        hints = records.nearest(workload, session.setting, _SIMILAR, _SIMILAR_WITHIN)
+        hints = hints_for(session)
         chosen, start = _strategy(strategy, policy, device, hints), State.start(workload, device, extensions)
         random = np.random.default_rng([seed, len(session.trials)])
         if trials:
@@ -122,6 +118,19 @@ def tune(
     return Kernel(schedule, device, artifact, latency, subject.structure, subject.bound, report)
 
 
+def check_budget(seconds: float | None, **counts: int) -> None:
+    for name, number in counts.items():
+        if not isinstance(number, int | np.integer) or isinstance(number, bool) or number < 0:
+            raise Error(f"{name}={number!r} is not possible; give a whole number, 0 or more")
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise Error(f"seconds={seconds!r} leaves no time; give a positive number, or None")
+
+
+def hints_for(session: Session) -> list[dict[str, Any]]:
+    records = session.records
+    return records.nearest(session.workload, session.setting, _SIMILAR, _SIMILAR_WITHIN) if records else []
+
+
 def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) -> _Subject:
     if not isinstance(constants, Iterable):
         raise Error(f"constants={constants!r} is not a list of positions; write constants=({constants!r},)")
@@ -139,7 +148,7 @@ def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) ->
     return _Subject(traced.workload, [*examples, *traced.bound], traced.bound, traced.structure)
 
 
-def _target(name: str, tensors: Sequence[Any]) -> Target:
+def target_for(name: str, tensors: Sequence[Any]) -> Target:
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1:
         raise Error(f"the tensors are on several devices ({', '.join(devices)}); move them all to one")

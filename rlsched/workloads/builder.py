@@ -58,13 +58,16 @@ def flatten(index: Index, shape: Sequence[int]) -> Expr:
     return affine([(part, math.prod(shape[dim + 1 :])) for dim, part in enumerate(index)])
 
 
+def unflatten(position: Expr, shape: Sequence[int]) -> list[Expr]:
+    return [position // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+
+
 def _regroup(index: Index, shape: Sequence[int], target: Sequence[int]) -> list[Expr]:
     """The index into `target` with the same row-major position."""
-    position = flatten(index, shape)
-    return [position // math.prod(target[dim + 1 :]) % size for dim, size in enumerate(target)]
+    return unflatten(flatten(index, shape), target)
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
     """A stage before it is added to the graph."""
 
     reducer: str | None
@@ -79,17 +82,17 @@ class _Recipe(NamedTuple):
     def divisions(self) -> list[Call]:
         return [node for node in nodes(self.values) if isinstance(node, Call) and node.op in ("floordiv", "mod")]
 
-    def split(self, axis: Var, factor: int) -> _Recipe:
+    def split(self, axis: Var, factor: int) -> Recipe:
         def divided(axes: Sequence[Var]) -> tuple[int, ...]:
             return tuple(n for a in axes for n in ((a.extent // factor, factor) if a is axis else (a.extent,)))
 
         shape, over = divided(make_axes(self.shape)), divided(make_axes(self.over, reduces=True))
         index = _regroup(make_axes(shape), shape, self.shape)
         inner = _regroup(make_axes(over, reduces=True), over, self.over)
-        return _Recipe(self.reducer, shape, over, self.at(index, inner))
+        return Recipe(self.reducer, shape, over, self.at(index, inner))
 
 
-def _next_split(recipe: _Recipe) -> tuple[Var, int] | None:
+def _next_split(recipe: Recipe) -> tuple[Var, int] | None:
     for division in recipe.divisions():
         divisor = division.args[1].lo
         for atom, scale in terms_of(division.args[0])[0]:
@@ -99,7 +102,7 @@ def _next_split(recipe: _Recipe) -> tuple[Var, int] | None:
     return None
 
 
-def _without_divisions(recipe: _Recipe) -> _Recipe:
+def _without_divisions(recipe: Recipe) -> Recipe:
     """Split the axes that a reshape merged: `x[i // 4, i % 4]` over 12 becomes `x[i, j]` over (3, 4)."""
     best = recipe
     while max(len(recipe.shape), len(recipe.over)) < MAX_RANK and (split := _next_split(recipe)):
@@ -115,7 +118,7 @@ class Builder:
     def __init__(self) -> None:
         self._graph = Graph()
         self._is_constant: list[bool] = []
-        self._unread: dict[Buffer, _Recipe] = {}
+        self._unread: dict[Buffer, Recipe] = {}
 
     def input(self, *shape: int, dtype: str = "float32", constant: bool = False) -> View:
         self._is_constant.append(constant)
@@ -126,7 +129,7 @@ class Builder:
         return View(self, tuple(shape), cast(value, "int64") if value.dtype == INDEX else value)
 
     def compute(self, shape: Sequence[int], value: Callable[[Index], Operand]) -> View:
-        return self._add(_Recipe(None, tuple(shape), (), (as_expr(value(make_axes(shape))),)))[0]
+        return self._add(Recipe(None, tuple(shape), (), (as_expr(value(make_axes(shape))),)))[0]
 
     def reduce(
         self, reducer: str, shape: Sequence[int], over: Sequence[int], value: Callable[[Index, Index], Expr]
@@ -139,7 +142,7 @@ class Builder:
         # A size of 1, as in a pointwise convolution's window, needs no axis.
         extents = tuple(size for size in over if size != 1)
         terms = values(make_axes(shape), _regroup(make_axes(extents, reduces=True), extents, over))
-        return self._add(_Recipe(reducer, tuple(shape), extents, tuple(terms)))
+        return self._add(Recipe(reducer, tuple(shape), extents, tuple(terms)))
 
     def workload(self, outputs: Sequence[View], name: str) -> Workload:
         sources = [view.element.buffer if isinstance(view.element, Load) else None for view in outputs]
@@ -152,10 +155,10 @@ class Builder:
     def _whole(self, buffer: Buffer) -> View:
         return self.view(buffer.shape, lambda index: buffer[index])
 
-    def _add(self, recipe: _Recipe) -> list[View]:
+    def _add(self, recipe: Recipe) -> list[View]:
         return [self._whole(buffer).reshaped(recipe.shape) for buffer in self._emit(_without_divisions(recipe))]
 
-    def _emit(self, recipe: _Recipe) -> tuple[Buffer, ...]:
+    def _emit(self, recipe: Recipe) -> tuple[Buffer, ...]:
         for load in loads(recipe.values):
             self._unread.pop(load.buffer, None)
         if recipe.reducer is None:
@@ -178,4 +181,4 @@ class Builder:
                 moved = recipe._replace(shape=view.shape, values=values)
                 if recipe.reducer is None or not moved.divisions():
                     return self._emit(moved)[0]
-        return self._emit(_Recipe(None, view.shape, (), (element,)))[0]
+        return self._emit(Recipe(None, view.shape, (), (element,)))[0]

@@ -56,7 +56,7 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
     if any(type(position) is not int or not 0 <= position < len(examples) for position in chosen):
         raise Error(f"constants={chosen} must be positions of example inputs, from 0 to {len(examples) - 1}")
     name = getattr(fn, "__name__", type(fn).__name__)
-    tracer = _Tracer()
+    tracer = _Tracer(Builder())
     outputs: list[View] = []
 
     def position(result: object) -> int:
@@ -83,6 +83,22 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
     if not outputs:
         raise Error(f"{name} returns no tensor; return what it computes")
     return Traced(tracer.builder.workload(outputs, name), tuple(tracer.bound), structure)
+
+
+def call_operator(builder: Builder, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply one of PyTorch's operators to views. One that works in place returns the new values."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        args, kwargs = mapped(lambda view: _Proxy.of(view, _Memory()), View, (args, kwargs))
+        tracer = _Tracer(builder)
+        try:
+            result = tracer.__torch_dispatch__(operator, (), args, kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            raise aten.unsupported(f"{operator} with these arguments") from error
+    if tracer.bound:
+        raise aten.unsupported(f"{operator}, which makes a table of its own,")
+    return mapped(_Proxy.read, _Proxy, result)
 
 
 @dataclass
@@ -154,18 +170,19 @@ class _Proxy(torch.Tensor):
         raise Error("this tensor was stored while a function was traced, and has no data; do not keep tensors in it")
 
 
-def _mapped(change: Callable[[Any], Any], kind: type, item: Any) -> Any:
+def mapped(change: Callable[[Any], Any], kind: type, item: Any) -> Any:
+    """Change each `kind` in nested arguments."""
     if isinstance(item, list | tuple):
-        return [_mapped(change, kind, part) for part in item]
+        return [mapped(change, kind, part) for part in item]
     if isinstance(item, dict):
-        return {key: _mapped(change, kind, part) for key, part in item.items()}
+        return {key: mapped(change, kind, part) for key, part in item.items()}
     return change(item) if isinstance(item, kind) else item
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, builder: Builder) -> None:
         super().__init__()
-        self.builder = Builder()
+        self.builder = builder
         self.bound: list[torch.Tensor] = []
         self._captured: dict[int, _Proxy] = {}
 
@@ -201,7 +218,7 @@ class _Tracer(TorchDispatchMode):
             return self._literal(args[0])
         if "dropout" in name and args[1] and args[2]:
             raise aten.in_training(name)
-        args, kwargs = _mapped(self.proxy, torch.Tensor, (args, kwargs or {}))
+        args, kwargs = mapped(self.proxy, torch.Tensor, (args, kwargs or {}))
         in_place = name.endswith("_") and not name.endswith("__")
         rule = aten.find_rule(name[:-1] if in_place else name, func._overloadname, self.builder)
         # The operator's own test also counts kernels written in Python, and calling one of those this way segfaults.
@@ -227,14 +244,14 @@ class _Tracer(TorchDispatchMode):
 def _apply(func: Any, rule: aten.Rule, args: list[Any], kwargs: dict[str, Any], target: _Proxy | None) -> Any:
     """Run a rule on the proxies' values. `target` receives the result of an in-place operator."""
     given = {key: value for key, value in kwargs.items() if value is not None and key not in aten.IGNORED_OPTIONS}
-    values, options = _mapped(_Proxy.read, _Proxy, (args, given))
+    values, options = mapped(_Proxy.read, _Proxy, (args, given))
     try:
         inspect.signature(rule).bind(*values, **options)
     except TypeError:
         raise aten.unsupported(f"{func} with these arguments") from None
     result = rule(*values, **options)
     if target is None:
-        proxy = _mapped(lambda view: _Proxy.of(view, args[0].memory if func.is_view else _Memory()), View, result)
+        proxy = mapped(lambda view: _Proxy.of(view, args[0].memory if func.is_view else _Memory()), View, result)
         if put_back := aten.PUT_BACK.get(rule):
             proxy.whole = args[0], lambda whole, part: put_back(whole, part, *values[1:], **options)
         elif rule in aten.OVERLAPPING:

@@ -1,0 +1,176 @@
+"""Real models through torch.compile, beside eager, Inductor with freezing, and ONNX Runtime. It resumes.
+
+Each figure comes from a new process, and the weights from Hugging Face.
+"""
+
+import argparse
+import io
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from timing import geometric_mean, own_core, side_by_side
+
+import rlsched
+from rlsched import backends
+
+MODELS = {
+    "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
+    "bert": ("google-bert/bert-base-uncased", "AutoModel"),
+    "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "AutoModelForCTC"),
+    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+}
+PROMPT, GENERATED = 64, 32  # tokens
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+        super().__init__()
+        self.model, self.options = model, options
+        self.eval()
+
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return self.model(x, **({} if mask is None else {"attention_mask": mask}), **self.options)[0]
+
+
+def load(name: str, batch: int) -> tuple[FirstOutput, tuple[torch.Tensor, ...]]:
+    repository, kind = MODELS[name]
+    model = getattr(transformers, kind).from_pretrained(repository)
+    torch.manual_seed(0)
+    if name == "distilgpt2":
+        return FirstOutput(model, use_cache=False), (torch.randint(1000, 20000, (batch, PROMPT)),)
+    if name == "bert":
+        mask = (torch.arange(128) < 100).long().repeat(batch, 1)
+        return FirstOutput(model), (torch.randint(1000, 20000, (batch, 128)) * mask, mask)
+    return FirstOutput(model), (torch.randn(batch, *((64000,) if name == "wav2vec2" else (3, 224, 224))),)
+
+
+def timed(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def ours(model: Callable[..., Any], trials: int) -> Callable[..., Any]:
+    return torch.compile(model, backend="rlsched", options={"trials": trials})
+
+
+def first_call(name: str, batch: int, trials: int) -> dict[str, float]:
+    """The seconds of the first call, and the process's peak memory. Negative trials stand for eager."""
+    model, inputs = load(name, batch)
+    run = model if trials < 0 else ours(model, trials)
+    seconds = timed(lambda: run(*inputs))
+    for _ in range(3):
+        run(*inputs)
+    figures = {"seconds": seconds, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    if trials > 0:
+        print(rlsched.report(), file=sys.stderr)
+    return figures | ({} if trials < 0 else {"measured": rlsched.report().measured})
+
+
+def onnx_runtime(model: FirstOutput, inputs: tuple[torch.Tensor, ...]) -> Callable[[], Any]:
+    import onnxruntime
+
+    torch.onnx.export(model, inputs, exported := io.BytesIO(), opset_version=20, dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
+    feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feed)[0]
+
+
+def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, float]:
+    """The memory and first-call figures come from other processes, since this one holds every contender."""
+    native: list[float] = []
+    chain = backends.chain
+    backends.chain = lambda *given: lambda bases, run=chain(*given): native.append(timed(lambda: run(bases)))  # noqa: B008
+    model, inputs = load(name, batch)
+    fast, figures = ours(model, trials), {}
+    fast(*inputs)
+    calls = {"rlsched": lambda: fast(*inputs), "eager": lambda: model(*inputs)}
+    expected = calls["eager"]()
+    figures["error"] = float((fast(*inputs) - expected).abs().max() / expected.abs().max())
+    native.clear()
+    whole = sum(timed(calls["rlsched"]) for _ in range(3))
+    figures["share"] = sum(native) / whole
+    if "inductor" in peers:
+        torch._inductor.config.freezing = True
+        frozen = torch.compile(model, dynamic=False)
+        calls["inductor"] = lambda: frozen(*inputs)
+        figures["inductor's first call"] = timed(calls["inductor"])
+    if "onnx" in peers:
+        calls["onnx"] = onnx_runtime(model, inputs)
+    with own_core():
+        times = side_by_side(list(calls.values()), rounds=3 if batch == 1 else 1, pause=0.06)
+    return figures | {who: statistics.median(own) for who, own in zip(calls, times, strict=True)}
+
+
+def generate(name: str, trials: int) -> dict[str, float]:
+    (wrapped, (prompt,)), tokens = load(name, 1), {}
+    model = wrapped.model
+    forwards = {"eager": model.forward, "rlsched": ours(model.forward, trials)}
+
+    def run(who: str) -> None:
+        model.forward, sizes = forwards[who], {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED}
+        tokens[who] = model.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **sizes)
+
+    first = timed(lambda: run("rlsched"))
+    times = side_by_side([lambda who=who: run(who) for who in forwards], rounds=1)
+    figures = {who: statistics.median(own) for who, own in zip(forwards, times, strict=True)}
+    return figures | {"first call": first, "same tokens": torch.equal(*tokens.values())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--peers", nargs="*", default=["inductor", "onnx"])
+    parser.add_argument("--out", type=Path, default=Path("runs/models"))
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        function, *arguments = json.loads(options.child)
+        with torch.no_grad():
+            return print(json.dumps(globals()[function](*arguments)))
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    def figures(label: str, *call: Any, is_cold: bool = False) -> dict[str, float]:
+        if not (path := options.out / f"{'-'.join(map(str, call[1:3]))}-{options.trials}-{label}.json").exists():
+            with tempfile.TemporaryDirectory() as empty:
+                caches = {"RLSCHED_HOME": empty if is_cold else str(options.out), "TORCHINDUCTOR_CACHE_DIR": empty}
+                command = [sys.executable, __file__, "--child", json.dumps(call)]
+                path.write_bytes(subprocess.check_output(command, env=os.environ | caches).splitlines()[-1])
+        found = json.loads(path.read_text())
+        print(f"{call[1]}, {label}:", ", ".join(f"{key} {value:.4g}" for key, value in found.items()), flush=True)
+        return found
+
+    races = []
+    for name in options.models:
+        size = (name, options.batch)
+        if options.batch == 1:
+            figures("eager alone", "first_call", *size, -1)
+            figures("no trials", "first_call", *size, 0, is_cold=True)
+            figures("tuning", "first_call", *size, options.trials)
+            figures("second process", "first_call", *size, options.trials)
+        races.append(figures("seconds of a call", "race", *size, options.trials, options.peers))
+        if name == "distilgpt2" and options.batch == 1:
+            figures("generate", "generate", name, options.trials)
+    for peer in ("eager", *options.peers):
+        ratios = [own[peer] / own["rlsched"] for own in races]
+        print(f"against {peer}: {geometric_mean(ratios):.2f}x, from {', '.join(f'{r:.2f}' for r in ratios)}")
+
+
+if __name__ == "__main__":
+    main()

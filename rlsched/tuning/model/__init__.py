@@ -1,0 +1,1 @@
+"""The torch.compile back end. A graph goes through recording, marking, layouts, fusion, tasks and plan, in turn."""

@@ -1,0 +1,131 @@
+"""Finding a kernel for each distinct workload of a graph, and deciding whether it beats PyTorch."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlsched.agents.search import GuidedSearch
+from rlsched.backends.artifact import Artifact
+from rlsched.envs.state import State
+from rlsched.errors import Error
+from rlsched.ir.workload import Workload
+from rlsched.measure.pool import Failure
+from rlsched.measure.records import Records
+from rlsched.measure.session import Session, setting_of, shared_workers
+from rlsched.schedule import Schedule, replay
+from rlsched.targets import Target
+from rlsched.tuning.model import verdicts
+from rlsched.tuning.model.fusion import Group
+from rlsched.tuning.model.pytorch import Tensors
+from rlsched.tuning.model.rehearsal import rehearse
+from rlsched.tuning.model.scheduler import Task, schedule
+from rlsched.tuning.model.verdicts import Verdict
+from rlsched.tuning.progress import progress_bar
+from rlsched.tuning.tune import hints_for, load_guide, untimed
+
+# A model has many workloads, so each draws fewer schedules from the policy than `tune` does.
+_SAMPLES, _UNTIMED_SAMPLES = 24, 4
+_NO_TIME = "the budget of seconds ran out first"
+
+
+@dataclass(eq=False)
+class Entry:
+    """One distinct workload, and the groups that are it."""
+
+    workload: Workload
+    groups: list[Group]
+    path: Path
+    verdict: Verdict
+    artifact: Artifact | None = None
+    measured: int = 0
+
+
+def choose(
+    groups: Sequence[Group],
+    constants: Callable[[], Tensors],
+    target: Target,
+    trials: int,
+    seconds: float | None,
+    left: float,
+    policy: str | None,
+) -> list[Entry]:
+    """`seconds` is the whole model's budget, and `left` what this graph may use of it."""
+    deadline, alike = time.monotonic() + left, defaultdict[Workload, list[Group]](list)
+    for group in groups:
+        if group.translation:
+            alike[group.translation.workload].append(group)
+    entries, stored, fresh = [], [], []
+    for workload, own in alike.items():
+        found = verdicts.read(path := verdicts.path_of(workload, setting_of(target), policy or ""))
+        entries.append(entry := Entry(workload, own, path, Verdict(trials, seconds)))
+        if found and found.covers(trials, seconds):
+            entry.verdict = found
+        (stored if entry.verdict is found else fresh).append(entry)
+    for entry in _rebuild(stored, target):
+        entry.verdict = Verdict(trials, seconds)
+        fresh.append(entry)
+    if not fresh:
+        return entries
+    _search(fresh, target, trials, deadline, policy)
+    shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
+    if trials and (kernels := {group: entry.artifact for entry in fresh if entry.artifact for group in entry.groups}):
+        times = rehearse(kernels, constants(), target)
+        for entry in (entry for entry in fresh if entry.artifact):
+            sides = zip(*(times[group] for group in entry.groups), strict=True)
+            entry.verdict.before, entry.verdict.after = map(statistics.fmean, sides)
+    for entry in fresh:
+        # A failure is not stored, as its cause may pass.
+        if entry.artifact or entry.verdict.problem == _NO_TIME:
+            verdicts.write(entry.path, entry.verdict)
+    return entries
+
+
+def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
+    """Build the stored winners. Returns those whose code is not the one that was checked."""
+    wanted = [entry for entry in entries if not entry.verdict.reason]
+    schedules = [replay(entry.workload, entry.verdict.trace or []) for entry in wanted]
+    for entry, built in zip(wanted, shared_workers()[0].build(schedules, target) if wanted else [], strict=True):
+        if not isinstance(built, Failure) and built.digest == entry.verdict.digest:
+            entry.artifact = built
+    return [entry for entry in wanted if not entry.artifact]
+
+
+def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: float, policy: str | None) -> None:
+    guide = load_guide(policy, target)
+    with contextlib.closing(Records()) as records, progress_bar() as bar:
+        tasks = []
+        for entry in entries:
+            session = Session(entry.workload, target, records)
+            strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
+            start, random = State.start(entry.workload, target), np.random.default_rng(len(session.trials))
+            tasks.append(Task(session, len(entry.groups), strategy, start, random))
+        tasks[0].session.warm_up(max(1, trials))
+        line = bar.add_task(f"tuning {len(tasks)} workloads", total=len(tasks) * (trials + 1))
+        if trials:
+            schedule(tasks, trials, deadline, lambda: bar.advance(line))
+        for entry, task in sorted(zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.points):
+            try:
+                winner, entry.artifact = _winner(task, trials, deadline)
+                entry.verdict.trace, entry.verdict.digest = list(winner.trace), entry.artifact.digest
+            except Error as error:
+                entry.verdict.problem = str(error)
+            entry.measured = task.session.measured
+            bar.advance(line)
+
+
+def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifact]:
+    is_late = time.monotonic() > deadline
+    if is_late and not task.session.ranked():
+        raise Error(_NO_TIME)
+    if trials and not is_late and math.isfinite(task.hope):
+        return task.session.final()[1:]
+    if trials and not task.session.ranked() and task.session.trials:
+        raise task.session.no_kernel()
+    return untimed(task.strategy, task.start, task.session, task.random)[::2]

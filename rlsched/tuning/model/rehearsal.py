@@ -1,0 +1,52 @@
+"""Timing each kernel beside PyTorch's own ops, in the model's order and on its weights, so with its cold caches."""
+
+import contextlib
+import copy
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from rlsched import backends
+from rlsched.backends.arrays import torch_stream
+from rlsched.backends.artifact import Artifact
+from rlsched.targets import Target
+from rlsched.tuning.model.fusion import Group
+from rlsched.tuning.model.pytorch import Tensors, run_ops
+from rlsched.tuning.model.tape import Value
+
+_ROUNDS = 5  # after one that warms up
+
+
+def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, tuple[float, float]]:
+    """Each group's seconds in PyTorch, and as a kernel. Activations are made up, so no input is read or changed."""
+    on_gpu, loaded = target.kind == "cuda", {own: backends.load(own, target) for own in set(kernels.values())}
+
+    @functools.cache
+    def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int) -> torch.Tensor:
+        return torch.linspace(1, 1.9, size, dtype=torch.float32, device=device).to(dtype)
+
+    def contenders(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
+        values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs)]
+        tensors = {
+            v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n) for n, v in enumerate(values)
+        }
+        addresses = [tensors[value].data_ptr() + start * value.dtype.itemsize for value, start in group.arguments]
+        (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
+        reads = {value: tensors[value] for value in group.reads}
+        return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
+
+    def timed(run: Callable[[], None]) -> float:
+        start = time.perf_counter()
+        run()
+        if on_gpu:
+            torch.cuda.synchronize(str(target))
+        return time.perf_counter() - start
+
+    with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
+        pairs = list(map(contenders, kernels))
+        rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
+    before, after = ([*map(statistics.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
+    return dict(zip(kernels, zip(before, after, strict=True), strict=True))

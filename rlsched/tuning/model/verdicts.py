@@ -1,0 +1,64 @@
+"""What was decided for each of a model's workloads, stored so that another process measures nothing."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlsched.errors import Error
+from rlsched.files import read_versioned, write_whole
+from rlsched.ir.workload import Workload
+from rlsched.measure.records import home
+
+FORMAT = "rlsched verdict"
+FORMAT_VERSION = 1
+# PyTorch has to win by this ratio, as it also cuts a stretch of kernels in two.
+_CLEAR_WIN = 1.05
+
+
+@dataclass
+class Verdict:
+    """Reached with a budget of `trials` and `seconds`. `digest` is of the code that `trace` gave, and was checked.
+
+    `before` and `after` are the seconds of one call in PyTorch and as a kernel, if they were timed.
+    """
+
+    trials: int
+    seconds: float | None
+    trace: list[Any] | None = None
+    digest: str = ""
+    problem: str = ""
+    before: float | None = None
+    after: float | None = None
+
+    def covers(self, trials: int, seconds: float | None) -> bool:
+        return self.trials >= trials and (self.seconds is None or (seconds is not None and self.seconds >= seconds))
+
+    @property
+    def reason(self) -> str:
+        """Why the workload is left to PyTorch, if it is."""
+        is_slower = self.before and self.after and self.after > _CLEAR_WIN * self.before
+        return self.problem or ("PyTorch's own operators measured faster" if is_slower else "")
+
+
+def path_of(workload: Workload, setting: str, policy: str) -> Path:
+    key = hashlib.sha256(json.dumps([workload.key, setting, policy, torch.__version__]).encode()).hexdigest()[:24]
+    return home() / "models" / f"{key}.json"
+
+
+def read(path: Path) -> Verdict | None:
+    if not path.exists():
+        return None
+    data = read_versioned(path, FORMAT, FORMAT_VERSION)
+    try:
+        return Verdict(**data["verdict"])
+    except (LookupError, TypeError) as error:
+        raise Error(f"{path} is damaged ({error!r}); delete it, and the workload is timed again") from error
+
+
+def write(path: Path, verdict: Verdict) -> None:
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(verdict)}).encode())

@@ -1,0 +1,187 @@
+"""What real use brings to a compiled model: each case must give eager's answer."""
+
+import concurrent.futures
+import gc
+import json
+import subprocess
+import sys
+import warnings
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import rlsched
+from rlsched.measure.records import home
+from rlsched.tuning.model.plan import Plan
+
+from .common import assert_same, check, compiled
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 16)).eval()
+
+
+def batch(rows=6):
+    return [torch.randn(rows, 8)]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The calls that kernels have served."""
+    calls, call = [], Plan.__call__
+    monkeypatch.setattr(Plan, "__call__", lambda plan, arguments: calls.append(plan) or call(plan, arguments))
+    return calls
+
+
+@torch.no_grad()
+def test_changed_weights_are_packed_again(planned):
+    fast = check(model := network(), batch)
+    changes = [
+        lambda: model.load_state_dict(network().state_dict()),
+        lambda: model.load_state_dict(network().state_dict(), assign=True),
+        lambda: model[0].weight[3, 5].add_(1),
+        lambda: model[3].weight.data.mul_(2),
+        lambda: model[1].running_var.numpy().fill(4),
+        lambda: setattr(model[0].weight, "data", torch.randn(32, 8)),
+    ]
+    for change in changes:
+        change()
+        planned.clear()
+        assert_same(fast(*(inputs := batch())), model(*inputs))
+        assert planned
+
+
+def test_models_of_one_class_keep_their_own_weights_and_free_them(planned):
+    first, second = network(), network()
+    with torch.inference_mode():
+        pairs = [(compiled(model), model) for model in (first, second)] * 2
+        for fast, model in pairs:
+            assert_same(fast(*(inputs := batch())), model(*inputs))
+    plan, storage = planned[-1], weakref.ref(second[3].weight.untyped_storage())
+    assert len(plan._bindings) == 2
+    del pairs, fast, model, second
+    gc.collect()
+    assert storage() is None and len(plan._bindings) == 1
+
+
+@torch.no_grad()
+def test_threads_share_a_model():
+    fast, inputs = check(model := network(), lambda: batch(64)), [torch.randn(64, 8) for _ in range(200)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(torch.no_grad()(fast), inputs)), list(map(model, inputs)))
+
+
+@torch.no_grad()
+def test_a_new_shape_runs_in_pytorch_until_it_stays(planned):
+    fast = check(model := network(), batch)
+    for sizes, is_planned in [([7, 8, 9, 10, 9, 9], False), ([9, 9], True), ([11], False), ([9], True)]:
+        planned.clear()
+        for rows in sizes:
+            assert_same(fast(*(inputs := batch(rows))), model(*inputs))
+        assert bool(planned) == is_planned
+
+
+@torch.no_grad()
+def test_numbers_that_change_are_never_baked_in():
+    def function(x, scale, count):
+        return (x * scale).tanh()[:count] + count
+
+    fast, x = compiled(function), torch.randn(9, 4)
+    for scale, count in [(0.5, 2), *[(1.5, 3)] * 4, *[(2.5, 3)] * 4, (2.5, 4)]:
+        assert_same(fast(x, scale, count), function(x, scale, count))
+
+
+def test_graph_breaks_writes_and_random_numbers(planned):
+    def function(x, y, state):
+        early = x.exp()
+        x.add_(y)
+        fresh = torch.zeros(6, 8)
+        fresh[1:3] = early[:2] * 2
+        if x.sum() > 0:
+            x = x.sin()
+        state[0] += 1
+        return early + x + torch.rand(8), fresh, torch.tensor([1.0, 2.0]).mul_(2), y[:, 1:], state
+
+    def overlapping():
+        whole = torch.randn(7, 8)
+        return [whole[:6], whole[6:], torch.zeros(2)]
+
+    check(function, overlapping, calls=5)
+    assert len(set(planned)) >= 2
+
+
+def test_batch_norm_in_training_keeps_its_statistics():
+    ours, theirs = network().train(), network().train()
+    theirs.load_state_dict(ours.state_dict())
+    fast = compiled(ours)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(fast(*(inputs := batch())), theirs(*inputs))
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("case", ["gradients are needed", "not float64", "autocast"])
+def test_what_kernels_cannot_do_runs_in_pytorch_with_one_warning(case):
+    dtype = torch.float64 if "64" in case else torch.float32
+    fast, context = compiled(model := network().to(dtype)), torch.autocast("cpu", enabled=case == "autocast")
+    with warnings.catch_warnings(record=True) as caught, context, torch.set_grad_enabled("gradients" in case):
+        warnings.simplefilter("always")
+        for rows in (6, 6, 7, 7, 7):
+            x = batch(rows)[0].to(dtype)
+            assert_same(ours := fast(x), theirs := model(x))
+        if theirs.requires_grad:
+            assert_same(*(torch.autograd.grad(y.sum(), model[0].weight) for y in (ours, theirs)))
+    (message,) = (str(warning.message) for warning in caught if "rlsched" in str(warning.message))
+    assert case in message
+
+
+def test_a_wrong_plan_is_never_used(monkeypatch):
+    call = Plan.__call__
+    monkeypatch.setattr(Plan, "__call__", lambda *arguments: tuple(y + 1 for y in call(*arguments)))
+    fast, x = compiled(torch.nn.Softmax(1)), torch.randn(3, 4)
+    with pytest.warns(match="differed from PyTorch's"):
+        assert_same([fast(x), fast(x)], [x.softmax(1)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"trails": 1}, "did you mean 'trials'"), ({"seconds": 0}, "leaves no time")]
+)
+def test_bad_options(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(network(), **options)(*batch())
+
+
+def test_a_spent_budget_leaves_the_rest_to_pytorch():
+    check(network(), batch, trials=8, seconds=1e-3)
+    assert {row.reason for row in rlsched.report().rows} == {"the budget of seconds ran out first"}
+
+
+SECOND_PROCESS = """
+import torch
+from model.test_real_use import batch, check, network, rlsched
+check(network(), batch, trials=3)
+print(rlsched.report().measured, [(row.before, row.after) for row in rlsched.report().rows])
+"""
+
+
+def test_verdicts_are_timed_stored_and_obeyed(planned):
+    check(network(), batch, trials=3)
+    report = rlsched.report()
+    assert report.measured >= 3 and all(row.before > 0 < row.after for row in report.rows)
+    said = subprocess.check_output([sys.executable, "-c", SECOND_PROCESS], cwd=Path(__file__).parents[1], text=True)
+    assert said == f"0 {[(row.before, row.after) for row in report.rows]}\n"
+
+    for slower, digest, is_planned in [(2, {}, False), (0.5, {}, True), (0.5, {"digest": "of other code"}, None)]:
+        for path in home().glob("models/*.json"):
+            data = json.loads(path.read_text())
+            path.write_text(
+                json.dumps({**data, "verdict": {**data["verdict"], "before": 1.0, "after": slower, **digest}})
+            )
+        torch.compiler.reset()
+        planned.clear()
+        check(network(), batch, trials=3)
+        assert (rlsched.report().rows[0].before == 1) == (not digest)
+        assert digest or bool(planned) == is_planned
