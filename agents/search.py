@@ -116,7 +116,7 @@ def search(
     """Measure until the session holds `trials` kernels, the deadline passes, or the space has no more."""
     idle = 0
     while (left := trials - len(session.trials)) > 0 and idle < _IDLE_ROUNDS:
-        if time.monotonic() > deadline and session.ranked():
+        if time.monotonic() > deadline and session.is_out_of_time(deadline):
             break
         done = len(session.trials)
         # Small batches learn sooner; large ones keep the builders busy and spend less on proposing.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from rlsched import backends, targets
+from rlsched import backends
 from rlsched.agents.agent import Agent, one_thread
 from rlsched.agents.evaluation import Evaluation
 from rlsched.agents.imitation import walk
@@ -26,6 +26,7 @@ from rlsched.errors import Error
 from rlsched.files import make_folder
 from rlsched.ir.workload import Workload
 from rlsched.measure.session import Session
+from rlsched.measure.workers import working_on
 from rlsched.space import Candidate
 from rlsched.targets import Target
 from rlsched.workloads import suites
@@ -51,6 +52,7 @@ def train(
     learning: float = 0.35,
     seed: int = 0,
     progress: Progress = lambda *_: None,
+    ray: str | None = None,
 ) -> Run:
     """Train a policy and a cost model into the folder `out`, on a suite, on your own workloads, or on both.
 
@@ -58,6 +60,7 @@ def train(
     "shipped" for the package's own.
     A run that was interrupted uses up the rest of its minutes, and one that finished gets `minutes` more.
     `learning` is the share of the time spent learning: at 1 nothing is measured, and no device is needed.
+    `ray` is the address of a Ray cluster to build and time on.
     KeyboardInterrupt is raised again once the run is saved.
     """
     if not minutes > 0 or math.isinf(minutes):
@@ -65,16 +68,17 @@ def train(
     if not 0 <= learning <= 1:
         raise Error(f"learning={learning} is not a share of the time; give a number from 0 to 1")
     named = [target] if isinstance(target, str | Target) else target or ()
-    devices = list(dict.fromkeys(map(targets.resolve, named)))
-    run = _open(Path(out).expanduser(), devices, learning < 1)
-    _add_workloads(run, _parse(workloads), suite, _parse(held_out))
-    _prepare_folder(run, start_from)
-    if run.budget != minutes * 60 or run.spent >= run.budget:
-        run.budget, run.spent = minutes * 60, 0.0
-    run.save()
-    with one_thread(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed + run.rounds)
-        _Trainer(run, seed, learning, progress).loop()
+    with working_on(ray if learning < 1 else None) as resolve:
+        devices = list(dict.fromkeys(map(resolve, named)))
+        run = _open(Path(out).expanduser(), devices, learning < 1, resolve)
+        _add_workloads(run, _parse(workloads), suite, _parse(held_out))
+        _prepare_folder(run, start_from)
+        if run.budget != minutes * 60 or run.spent >= run.budget:
+            run.budget, run.spent = minutes * 60, 0.0
+        run.save()
+        with one_thread(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(seed + run.rounds)
+            _Trainer(run, seed, learning, progress).loop()
     return run
 
 
@@ -83,16 +87,16 @@ def _parse(workloads: Iterable[str | Workload]) -> list[Workload]:
     return [workload if isinstance(workload, Workload) else parse_spec(workload) for workload in listed]
 
 
-def _open(folder: Path, devices: list[Target], measures: bool) -> Run:
+def _open(folder: Path, devices: list[Target], measures: bool, resolve: Callable[[str], Target]) -> Run:
     if not Run.exists(folder):
         if not measures:
             raise Error(f"there are no records in {folder} to learn from; measure first, with a smaller --learning")
-        run = Run(folder, devices or [targets.resolve("auto")], [], [], [])
+        run = Run(folder, devices or [resolve("auto")], [], [], [])
     elif not measures:
         run = Run.open(folder)
     else:
         run = Run.open(folder)
-        here, known = devices or [targets.resolve(str(target)) for target in run.targets], run.targets
+        here, known = devices or [resolve(str(target)) for target in run.targets], run.targets
         if not devices and [target.key for target in here] != [target.key for target in known]:
             raise Error(
                 f"{folder} was measured on {known[0].key}, and this is {here[0].key}; timings do not mix, so give "

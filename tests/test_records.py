@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from kills import kill_repeatedly
 
 from rlsched import Error, Graph, targets
 from rlsched.measure import session
@@ -161,3 +162,8 @@ def test_a_read_only_home_is_explained():
     home().mkdir(mode=0o500)
     with pytest.raises(Error, match="set RLSCHED_HOME elsewhere"):
         Records()
+
+
+@pytest.mark.parametrize(("command", "count"), [("tune", 4), ("train", 2)])
+def test_kills_at_random_moments_lose_nothing(command, count):
+    assert kill_repeatedly(command, count, seed=0, longest=0.8) > 0

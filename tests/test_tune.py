@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -254,3 +255,21 @@ work(40)
 """,
     )
     assert printed == ["10.0 True", "20.0 False", "30.0 False", "40.0 False"]
+
+
+def test_seconds_bound_slow_timings_and_builds_that_hang(tmp_path):
+    """Counted in calls: each outlasts the whole budget, so only the first may be made."""
+
+    def slowly(log, seconds, result):
+        with open(tmp_path / log, "a") as file:
+            file.write("x")
+        time.sleep(seconds)
+        return result
+
+    options = {"target": "cpu", "strategy": "random", "trials": 50, "seconds": 0.3}
+    with contextlib.closing(rlsched.Runner(evaluate=lambda run: slowly("timed", 1, [0.25]))) as runner:
+        assert rlsched.tune("matmul:m=40,n=40,k=40", runner=runner, **options).latency == 0.25
+    builder = rlsched.Builder(workers=1, timeout=0.5, export=lambda artifact: slowly("built", 60, artifact))
+    with contextlib.closing(builder), pytest.raises(rlsched.Error, match=r"\(1 x build timeout\)"):
+        rlsched.tune("matmul:m=40,n=40,k=40", builder=builder, **options)
+    assert (tmp_path / "timed").read_text() == "x"

@@ -2,10 +2,13 @@
 
 import base64
 import contextlib
+import itertools
 import json
 import operator
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,19 +16,22 @@ from typing import Any
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends import cpu
+from rlsched.backends import cpu, export
 from rlsched.backends.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.folding import Folder
 from rlsched.backends.shortcut import Shortcut, shortcut
 from rlsched.errors import Error
-from rlsched.files import write_whole
+from rlsched.files import make_folder, write_whole
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 from rlsched.workloads.structure import pack
 
 FORMAT = "rlsched kernel"
 FORMAT_VERSION = 1
+# What the torch operator finds a kernel by.
+LIVE: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
 _NO_MEMORY = "an input has no memory of its own, as under vmap, torch.export or a wrapper subclass; give plain tensors"
 
 
@@ -56,14 +62,25 @@ class Kernel:
         self._folder = Folder(schedule.workload.constants if artifact.folded else (), captured)
         self._lock = threading.Lock()
         self._shortcut: Shortcut = _no_shortcut
+        # With the workload's key, as a compiler may cache the outputs' shapes under it for later processes.
+        self._handle = f"{schedule.workload.key}-{next(_NUMBERS)}"
+        LIVE[self._handle] = self
 
     def __call__(self, *inputs: Any) -> Any:
         if len(inputs) != self._arity:
             raise Error(f"the kernel takes {self._arity} inputs, not {len(inputs)}; pass those that it was tuned for")
-        outputs = self._shortcut(*inputs) or self._checked_call(inputs)
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from rlsched.backends.torch_operator import call
+
+            outputs: Sequence[Any] = call(inputs, self._bound, self._handle)
+        else:
+            outputs = self._shortcut(*inputs) or self._checked_call(inputs)
         if self._structure is None:
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
         return pack(self._structure, outputs)
+
+    def _outputs(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
+        return self._shortcut(*inputs) or self._checked_call(inputs)
 
     def _checked_call(self, inputs: tuple[Any, ...]) -> list[Any]:
         example = inputs[0] if inputs else self._bound[0] if self._bound else np.empty(0)
@@ -110,7 +127,7 @@ class Kernel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file for `rlsched.load`: the workload, the trace and any captured tensors, and no code."""
-        workload, to_numpy = self.schedule.workload, NumpyArrays((), (), self.target).adopt
+        workload = self.schedule.workload
         data = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -118,10 +135,24 @@ class Kernel:
             "workload": workload.to_json(),
             "trace": self.schedule.trace,
             "structure": self._structure,
-            "bound": [base64.b64encode(to_numpy(value).tobytes()).decode() for value in self._bound],
+            "bound": [base64.b64encode(values).decode() for values in self._captured_bytes()],
             "report": self.report,
         }
         write_whole(Path(path).expanduser(), json.dumps(data).encode())
+
+    def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> list[Path]:
+        """Write a C header with an object file or CUDA source, and each captured tensor's bytes. Returns the files."""
+        workload, folder = self.schedule.workload, Path(folder).expanduser()
+        files = export.files(name, workload, self.target, self._artifact)
+        for buffer, values in zip(workload.inputs[self._arity :], self._captured_bytes(), strict=True):
+            files[f"{name}.{buffer.name}.bin"] = values
+        make_folder(folder)
+        for file, content in files.items():
+            write_whole(folder / file, content)
+        return [folder / file for file in files]
+
+    def _captured_bytes(self) -> list[bytes]:
+        return [NumpyArrays((), (), self.target).adopt(value).tobytes() for value in self._bound]
 
     def __repr__(self) -> str:
         timing = "never timed" if self.latency is None else f"{self.latency * 1e6:.1f} us"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from rlsched.cli import evaluate, inspect, train, tune
+from rlsched.cli import evaluate, export, inspect, records, train, tune
 from rlsched.errors import Error
 
 app = typer.Typer(
@@ -15,8 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (tune.tune, train.train, evaluate.evaluate, inspect.show, inspect.ops, inspect.doctor):
+for command in (tune.tune, train.train, evaluate.evaluate, inspect.show, export.export, inspect.ops, inspect.doctor):
     app.command()(command)
+app.add_typer(records.app, name="records")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

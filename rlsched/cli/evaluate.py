@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlsched.cli.common import TargetName
+from rlsched.cli.common import TargetName, imported
 from rlsched.errors import Error, suggest
 from rlsched.files import make_folder, read_versioned, write_whole
 
@@ -103,11 +102,10 @@ def _method(name: str, built_in: "dict[str, Callable[[], Method]]", target: "Tar
 
 
 def _users(name: str) -> "Method":
-    sys.path.append(os.getcwd())
+    make = imported(name, "your strategy's class")
     try:
-        make = pkgutil.resolve_name(name)
         is_strategy = hasattr(make(), "propose")
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise Error(f"cannot make a strategy from {name}: {error}; name a class that takes no arguments") from error
     if not is_strategy:
         raise Error(f"what {name} makes has no method `propose`; write a strategy as docs/extending.md shows")

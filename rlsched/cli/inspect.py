@@ -8,15 +8,13 @@ from typing import Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import TargetName
+from rlsched.cli.common import TargetName, Tuned
 from rlsched.errors import Error
 from rlsched.tuning.progress import duration
 
 
 def show(
-    workload: Annotated[
-        str, typer.Argument(help="A saved kernel's file, or a spec string: tuned, or for an absent GPU.")
-    ],
+    workload: Tuned,
     target: TargetName = "auto",
     policy: Annotated[Path | None, typer.Option(help="The training run whose confidence to show.")] = None,
     source: Annotated[bool, typer.Option(help="Print the generated source too.")] = True,

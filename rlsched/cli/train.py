@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rlsched
+from rlsched.cli.common import Cluster, imported
+from rlsched.errors import Error
 from rlsched.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
     from rlsched.agents.runs import Run
+    from rlsched.ir.workload import Workload
 
 _SHOWN = {
     "records": "{:.0f} kernels timed",
@@ -34,11 +37,21 @@ def train(
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 10,
     learning: Annotated[float, typer.Option(help="The share of the time spent learning; 1 measures nothing.")] = 0.35,
     seed: int = 0,
+    model: Annotated[
+        str | None,
+        typer.Option(help="module:name of a function that returns (model, inputs), to train on its operators."),
+    ] = None,
+    ray: Cluster = None,
 ) -> None:
     """Train a policy and a cost model on real timings. Watch with `tensorboard --logdir runs`."""
     from rlsched.workloads.specs import read_specs
 
-    own = [*(specs or ()), *(workload or ()), *(read_specs(file) if file else ())]
+    own = [
+        *(specs or ()),
+        *(workload or ()),
+        *(read_specs(file) if file else ()),
+        *(_operators(model) if model else ()),
+    ]
     printed: list[int] = []
     try:
         with progress_bar() as bar:
@@ -51,7 +64,7 @@ def train(
                     print(f"round {run.rounds}, {run.seconds / 60:.1f} min: {figures}", file=sys.stderr)
                 printed[:] = [run.rounds]
 
-            options = {"suite": suite, "held_out": held_out or (), "target": target, "learning": learning}
+            options = {"suite": suite, "held_out": held_out or (), "target": target, "learning": learning, "ray": ray}
             run = rlsched.train(out, own, start_from=start_from, minutes=minutes, seed=seed, progress=show, **options)  # type: ignore[arg-type]
     except KeyboardInterrupt:
         print(f"interrupted: what was done is saved in {out}, and the same command resumes it")
@@ -61,3 +74,12 @@ def train(
         where = "held-out" if run.held_out else "training"
         print(f"8 trials on {where} workloads: {before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x")
     print(f"trained: use it with `rlsched tune SPEC --policy {out}`")
+
+
+def _operators(name: str) -> "list[Workload]":
+    match imported(name, "a function that returns (model, inputs)")():
+        case (model, inputs) if callable(model):
+            if found := rlsched.operators(model, inputs):
+                return found
+            raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
+    raise Error(f"{name} must return (model, inputs), where the inputs are a tuple or a dict")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import Spec, TargetName
+from rlsched.cli.common import Cluster, Spec, TargetName
 from rlsched.errors import Error
 from rlsched.tuning.progress import duration, progress_bar
 
@@ -23,10 +23,9 @@ def tune(
     seed: int = 0,
     save: Annotated[Path | None, typer.Option(help="Write the kernel here, for rlsched.load.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    ray: Cluster = None,
 ) -> None:
     """Find a fast, checked kernel for a workload."""
-    from rlsched.tuning.explain import best_so_far
-
     if save and not save.expanduser().parent.is_dir():
         raise Error(f"cannot write {save}: there is no folder {save.parent}; make it, or save elsewhere")
     try:
@@ -40,12 +39,12 @@ def tune(
                 strategy=strategy,
                 policy=policy,
                 seed=seed,
+                ray=ray,
                 progress=lambda done: bar.update(task, completed=done),
             )
-    except KeyboardInterrupt:
-        stored, latency = best_so_far(workload, target)
-        best = f", the best at {duration(latency)}" if latency else ""
-        print(f"interrupted: {stored} trials are stored{best}; the same command resumes", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        state = "".join(getattr(interrupt, "__notes__", ["the search had not begun"]))
+        print(f"interrupted: {state}; the same command resumes", file=sys.stderr)
         raise typer.Exit(130) from None
     if save:
         kernel.save(save)

@@ -25,6 +25,17 @@ CREATE TABLE IF NOT EXISTS records (
     PRIMARY KEY (workload, setting, code)
 );
 """
+_CHOSEN = "(instr(lower(name), lower(:match)) OR instr(lower(setting), lower(:match)))"
+# `nearest` looks through this many of the latest workloads and compares this many, to stay quick in a large store.
+_LATEST, _COMPARED = 1000, 128
+
+
+class Summary(NamedTuple):
+    workload: str
+    setting: str
+    trials: int
+    failed: int
+    best: float | None
 
 
 class Record(NamedTuple):
@@ -55,12 +66,18 @@ def _loops(definition: dict[str, Any]) -> tuple[list[Any], list[int]]:
 class Records:
     """A store that several processes may share. `setting` is everything but the workload that a timing depends on."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = Path(path) if path else home() / "records.sqlite"
+    def __init__(self, path: Path | None = None, must_exist: bool = False) -> None:
+        """With `must_exist`, a store that does not exist is an error and is not made."""
+        self.path = Path(path).expanduser() if path else home() / "records.sqlite"
+        if must_exist and not self.path.is_file():
+            raise Error(f"there are no records at {self.path}; give the path of a records file")
         with self._explained():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            census = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
+            version, tables = self._db.execute(census).fetchone()
+            if version == 0 and (tables or must_exist):
+                raise Error(f"{self.path} is not a file of rlsched's records; move it, or give another")
             if version > FORMAT_VERSION:
                 raise Error(
                     f"{self.path} has format {version}, newer than this rlsched's {FORMAT_VERSION}; "
@@ -119,8 +136,10 @@ class Records:
     def nearest(self, workload: Workload, setting: str, count: int, within: float = math.inf) -> list[dict[str, Any]]:
         """The winning choices of other workloads with the same loops. Distance is the product of extents' ratios."""
         others = (
-            "SELECT key, definition FROM workloads WHERE key != ? AND json_array_length(definition, '$.stages') = ?"
+            f"SELECT key, definition FROM workloads WHERE rowid > (SELECT max(rowid) FROM workloads) - {_LATEST}"
+            " AND key != ? AND json_array_length(definition, '$.stages') = ?"
             " AND EXISTS (SELECT 1 FROM records WHERE workload = key AND setting = ? AND latency IS NOT NULL)"
+            f" ORDER BY rowid DESC LIMIT {_COMPARED}"
         )
         winner = (
             "SELECT choices FROM records WHERE workload = ? AND setting = ? AND latency IS NOT NULL"
@@ -140,6 +159,48 @@ class Records:
         sql = "SELECT definition, setting FROM records JOIN workloads ON key = workload GROUP BY key, setting"
         with self._explained():
             return [(Workload.from_json(json.loads(text)), setting) for text, setting in self._execute(sql)]
+
+    def summary(self, match: str = "") -> list[Summary]:
+        """Here and below, `match` chooses the records whose workload's name or setting holds it."""
+        sql = (
+            "SELECT name, setting, count(*), count(failure), coalesce(min(retimed), min(latency))"
+            f" FROM records JOIN workloads ON key = workload WHERE {_CHOSEN} GROUP BY key, setting ORDER BY 1, 2"
+        )
+        with self._explained():
+            return [Summary(*row) for row in self._db.execute(sql, {"match": match})]
+
+    def merge(self, source: "Records", match: str = "") -> int:
+        """Add all of those that this store lacks, or none if one is damaged. Returns how many."""
+        sql = f"SELECT DISTINCT definition, setting FROM records JOIN workloads ON key = workload WHERE {_CHOSEN}"
+        with source._explained():
+            chosen = source._db.execute(sql, {"match": match}).fetchall()
+        if self.path.samefile(source.path):
+            return 0
+        added = 0
+        with self._explained(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            for definition, setting in chosen:
+                with source._explained():
+                    workload = Workload.from_json(json.loads(definition))
+                known = {record.code: record for record in self.find(workload, setting)}
+                has_winner = any(record.retimed for record in known.values())
+                for record in source.find(workload, setting):
+                    if record.code not in known:
+                        self.add(workload, setting, record._replace(retimed=None) if has_winner else record)
+                        added += 1
+        return added
+
+    def prune(self, keep: int, match: str = "") -> int:
+        """Keep the winner and the next fastest of each workload and setting. Returns how many were deleted."""
+        sql = (
+            "DELETE FROM records WHERE rowid IN (SELECT id FROM (SELECT records.rowid AS id, latency, row_number() OVER"
+            " (PARTITION BY key, setting ORDER BY retimed IS NULL, latency IS NULL, latency) AS place"
+            f" FROM records JOIN workloads ON key = workload WHERE {_CHOSEN}) WHERE place > :keep OR latency IS NULL)"
+        )
+        with self._explained():
+            deleted = self._db.execute(sql, {"match": match, "keep": keep}).rowcount
+            self._db.execute("VACUUM")
+        return deleted
 
     def close(self) -> None:
         self._db.close()

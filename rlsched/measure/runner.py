@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -100,7 +101,9 @@ class _Service:
             if self.cleanup:
                 self.cleanup()
 
-    def compare(self, artifacts: Sequence[Artifact], brief: bool) -> list[float]:
+    def compare(self, artifacts: Sequence[Artifact], brief: bool, seconds: float) -> list[float]:
+        deadline = time.monotonic() + seconds
+
         def turn_of(run: Callable[[], None]) -> float:
             if brief and isinstance(self.timer, CpuTimer) and not self.evaluate:
                 return statistics.median(self.timer.brief(run))
@@ -111,8 +114,9 @@ class _Service:
             times: list[list[float]] = [[] for _ in runs]
             for turn in range(_BRIEF_ROUNDS if brief else _ROUNDS):
                 for n in range(len(runs))[:: -1 if turn % 2 else 1]:
-                    times[n].append(turn_of(runs[n]))
-            return [statistics.median(own) for own in times]
+                    if time.monotonic() < deadline or not times[0]:
+                        times[n].append(turn_of(runs[n]))
+            return [statistics.median(own or [math.inf]) for own in times]
         finally:
             if self.cleanup:
                 self.cleanup()
@@ -196,15 +200,27 @@ class Runner:
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
         return self._ask(workload, target, self.timeout, "measure", artifact, None)
 
+    def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
+        """These, and no others, are about to be `run`. A runner with several devices starts on them all."""
+
     def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
         """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly."""
         return self._ask(workload, target, self.timeout, "measure", artifact, cutoff)
 
     def compare(
-        self, artifacts: Sequence[Artifact], workload: Workload, target: Target, brief: bool = False
+        self,
+        artifacts: Sequence[Artifact],
+        workload: Workload,
+        target: Target,
+        brief: bool = False,
+        seconds: float = math.inf,
     ) -> list[float] | Failure:
-        """Time checked kernels in alternating rounds, so that a slow spell falls on all alike."""
-        return self._ask(workload, target, self.timeout * _ROUNDS * len(artifacts), "compare", artifacts, brief)
+        """Time checked kernels in alternating rounds, so that a slow spell falls on all alike.
+
+        No turn but the first starts after `seconds`, and a kernel that got none has an infinite time.
+        """
+        timeout = min(self.timeout * _ROUNDS * len(artifacts), max(0, seconds) + self.timeout)
+        return self._ask(workload, target, timeout, "compare", artifacts, brief, seconds)
 
     def close(self) -> None:
         if self._worker:

@@ -4,7 +4,6 @@ import collections
 import hashlib
 import json
 import math
-import os
 import statistics
 import threading
 import time
@@ -22,6 +21,7 @@ from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Record, Records
 from rlsched.measure.runner import Runner
+from rlsched.measure.workers import check_workers, shared_workers
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
 
@@ -34,12 +34,7 @@ _CONTENDS, _ANCHORS = 2.0, 2
 _PLAYOFF_BYTES = 64 << 20
 # Threads take turns, as two measurements at once would spoil both.
 _TURN = threading.RLock()
-_SHARED: dict[int, tuple[Builder, Runner]] = {}
-
-
-def shared_workers() -> tuple[Builder, Runner]:
-    """This process's default builder and runner, whose workers live from one search to the next."""
-    return _SHARED.setdefault(os.getpid(), (Builder(), Runner()))
+_GRACE_SECONDS = 0.5  # past a deadline, in which the final may still start a turn
 
 
 def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
@@ -73,9 +68,7 @@ class Session:
     ) -> None:
         if not isinstance(passes, Iterable):
             raise Error(f"passes={passes!r} is not a list; give a list of (phase, function) pairs")
-        for given, kind in ((builder, Builder), (runner, Runner)):
-            if given is not None and not hasattr(given, "hooks"):
-                raise Error(f"{given!r} is not a {kind.__name__.lower()}; give an rlsched.{kind.__name__}(...)")
+        check_workers(builder, runner)
         if passes := tuple(passes):
             next(steps(Schedule.of(workload), target, passes))  # Refuses a bad phase here, and not in each build.
         self.workload, self.target, self.records = workload, target, records
@@ -131,20 +124,45 @@ class Session:
             has_playoff = len(fresh) > 1 and self._can_play_off
             if fresh:
                 self.runner.prepare(self.workload, self.target)
-            built = dict(zip(fresh, self._build(fresh), strict=True))
+            built = self._build_until(fresh, deadline)
+            coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
+            self.runner.expect(coming, self.workload, self.target, self._cutoff(has_playoff))
             results: list[Record] = []
             for schedule, choices in candidates:
                 if (record := self.known(schedule)) is None:
-                    if time.monotonic() > deadline and self.ranked():
+                    if schedule not in built or self.is_out_of_time(deadline):
                         break
                     record = self._try(schedule, choices, built[schedule], has_playoff)
                     progress()
                 results.append(record)
-            if has_playoff:
-                self._play_off(list(self.trials.values())[earlier:], anchors)
+            self.runner.expect([], self.workload, self.target, 0)
+            if has_playoff and time.monotonic() < deadline:
+                self._play_off(list(self.trials.values())[earlier:], anchors, deadline)
             kept = {record.code for record in self.ranked()[: 2 * _FINALISTS]}
             self._artifacts = {code: artifact for code, artifact in self._artifacts.items() if code in kept}
             return [self.trials[record.code] for record in results]
+
+    def is_out_of_time(self, deadline: float) -> bool:
+        """Past the deadline a search goes on until one kernel works, but not through a second timeout."""
+        if time.monotonic() <= deadline:
+            return False
+        return bool(self.ranked()) or any(kind.endswith("timeout") for kind in self.failures())
+
+    def _build_until(self, schedules: Sequence[Schedule], deadline: float) -> dict[Schedule, Artifact | Failure]:
+        """Under a deadline, only as many at once as there are workers, so that no more than one timeout is owed."""
+        built: dict[Schedule, Artifact | Failure] = {}
+        size = self.builder.workers if deadline - time.monotonic() < self.builder.timeout * len(schedules) else None
+        while (rest := schedules[len(built) :][:size]) and not (built and time.monotonic() > deadline):
+            built.update(zip(rest, self._build(rest), strict=True))
+        return built
+
+    def _cutoff(self, rough: bool) -> float:
+        times = (record.latency for record in self.trials.values() if record.latency)
+        return 0 if rough else _HOPELESS * min(times, default=math.inf)
+
+    def _compare(self, artifacts: Sequence[Artifact], brief: bool, deadline: float) -> list[float] | Failure:
+        limit = {"seconds": deadline - time.monotonic()} if deadline < math.inf else {}
+        return self.runner.compare(artifacts, self.workload, self.target, brief, **limit)
 
     def _build(self, schedules: Sequence[Schedule]) -> list[Artifact | Failure]:
         return self.builder.build(schedules, self.target, self.passes, self.constants)
@@ -155,8 +173,7 @@ class Session:
         if code not in self.trials:
             outcome: float | Failure
             if isinstance(built, Artifact):
-                best = min((record.latency for record in self.trials.values() if record.latency), default=math.inf)
-                outcome = self.runner.run(built, self.workload, self.target, 0 if rough else _HOPELESS * best)
+                outcome = self.runner.run(built, self.workload, self.target, self._cutoff(rough))
                 self._artifacts[code] = built
             else:
                 outcome = built
@@ -171,7 +188,7 @@ class Session:
         self._codes[trace] = code
         return self.trials[code]
 
-    def _play_off(self, batch: Sequence[Record], anchors: Sequence[Record]) -> None:
+    def _play_off(self, batch: Sequence[Record], anchors: Sequence[Record], deadline: float) -> None:
         """Time a batch in turns with earlier kernels, and scale its times by how much those have drifted since."""
         best = min((record.latency for record in self.trials.values() if record.latency), default=0)
         entrants = [record for record in batch if record.latency and record.latency <= _CONTENDS * best]
@@ -183,7 +200,7 @@ class Session:
             self._artifacts |= {own.digest: own for own in built if isinstance(own, Artifact)}
         anchors = [record for record in anchors if record.code in self._artifacts]
         artifacts = [self._artifacts[record.code] for record in (*anchors, *entrants)]
-        if isinstance(times := self.runner.compare(artifacts, self.workload, self.target, True), Failure):
+        if isinstance(times := self._compare(artifacts, True, deadline), Failure) or math.inf in times:
             return
         ratios = [(record.latency or now) / now for record, now in zip(anchors, times, strict=False)]
         scale = statistics.geometric_mean(ratios or [1])
@@ -204,15 +221,23 @@ class Session:
                 return built
             return self.runner.check(built, self.workload, self.target) or built
 
-    def final(self, finalists: int = _FINALISTS) -> tuple[Record, Schedule, Artifact]:
-        """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`."""
+    def final(self, finalists: int = _FINALISTS, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
+        """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`.
+
+        Well past the deadline there is no final, and the fastest is returned with the search's own time.
+        """
         with _TURN:
+            deadline += _GRACE_SECONDS
             while ranked := self.ranked():
+                if time.monotonic() > deadline:
+                    if ranked[0].code in self._artifacts:
+                        return ranked[0], replay(self.workload, ranked[0].trace), self._artifacts[ranked[0].code]
+                    finalists = 1
                 # The search's times are lucky or unlucky by a few tenths at most. The last winner defends its place.
                 close = [r for r in ranked[:finalists] if (r.latency or 0) <= 1.5 * (ranked[0].latency or 0)]
                 entrants = close + [record for record in ranked if record.retimed and record not in close]
                 schedules = [replay(self.workload, record.trace) for record in entrants]
-                if times := self._retime(entrants, schedules):
+                if times := self._retime(entrants, schedules, deadline):
                     latency = min(times)
                     code, schedule = entrants[times.index(latency)].code, schedules[times.index(latency)]
                     for record in entrants:
@@ -222,7 +247,7 @@ class Session:
                     return self.trials[code], schedule, self._artifacts[code]
             raise self.no_kernel()
 
-    def _retime(self, entrants: Sequence[Record], schedules: Sequence[Schedule]) -> list[float] | None:
+    def _retime(self, entrants: Sequence[Record], schedules: Sequence[Schedule], deadline: float) -> list[float] | None:
         """Their fresh times; or None, once one that now fails has been set aside."""
         for record, schedule in zip(entrants, schedules, strict=True):
             built = self._artifacts.get(record.code) or self.checked(schedule)
@@ -231,12 +256,12 @@ class Session:
                 return None
             self._artifacts[record.code] = built
         artifacts = [self._artifacts[record.code] for record in entrants]
-        together = self.runner.compare(artifacts, self.workload, self.target)
+        together = self._compare(artifacts, False, deadline)
         if not isinstance(together, Failure):
             return together
         times: list[float] = []
         for record, artifact in zip(entrants, artifacts, strict=True):
-            if isinstance(alone := self.runner.compare([artifact], self.workload, self.target), Failure):
+            if isinstance(alone := self._compare([artifact], False, deadline), Failure):
                 self._set_aside(record, alone)
                 return None
             times += alone

@@ -1,5 +1,8 @@
 """What a device is: lanes, caches, cores and limits."""
 
+import contextlib
+from dataclasses import replace
+
 from rlsched.errors import Error, suggest
 from rlsched.targets.cpu import CpuTarget, cpu_target
 from rlsched.targets.cuda import CudaTarget, cuda_target, device_count
@@ -17,3 +20,11 @@ def resolve(target: str | Target) -> Target:
     if kind not in ("cpu", "cuda"):
         raise Error(f"unknown target {target!r}; {suggest(kind, ['auto', 'cpu', 'cuda'])}")
     return cpu_target(options) if kind == "cpu" else cuda_target(options)
+
+
+def seen_from_here(target: Target) -> Target:
+    """Another machine's device is only a description here, unless this one has the same."""
+    with contextlib.suppress(Error):
+        if resolve(str(target)) == target:
+            return target
+    return replace(target, runnable=False) if isinstance(target, CpuTarget) else replace(target, device=None)

@@ -1,6 +1,7 @@
 """A comparison's rows as tables and a chart. Means are geometric, and intervals resample the workloads."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,12 @@ def summary(rows: Rows, what: str, method: str) -> np.ndarray:
 
 
 def _table(head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *lines))
+    return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in (head, ["---"] * len(head), *lines))
+
+
+def _cell(text: str) -> str:
+    """A method may be named by a folder, so by any text."""
+    return re.sub(r"[\\|<*`\[]", r"\\\g<0>", " ".join(text.split()))
 
 
 def tables(rows: Rows, budgets: Sequence[int]) -> str:
@@ -44,9 +50,10 @@ def chart(rows: Rows, budgets: Sequence[int]) -> bytes:
     figure, image = Figure(figsize=(9, 4), layout="constrained"), io.BytesIO()
     by_trials, by_seconds = figure.subplots(1, 2, sharey=True)
     for method in rows[0]["share"]:
+        label = " " + method.replace("$", r"\$")  # Or matplotlib takes it for a formula, and drops one like _this.
         mean, low, high = 100 * summary(rows, "share", method)
         for axes, x in ((by_trials, np.arange(len(budgets))), (by_seconds, summary(rows, "seconds", method)[0])):
-            (line,) = axes.plot(x, mean, marker="o", markersize=3, label=method if axes is by_trials else None)
+            (line,) = axes.plot(x, mean, marker="o", markersize=3, label=label if axes is by_trials else None)
             axes.fill_between(x, low, high, color=line.get_color(), alpha=0.1, linewidth=0)
             axes.grid(alpha=0.3)
     by_trials.set_xticks(range(len(budgets)), map(str, budgets))

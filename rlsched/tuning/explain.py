@@ -5,65 +5,49 @@ import json
 import math
 import os
 import timeit
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlsched import targets
 from rlsched.agents.guide import Guide
 from rlsched.backends.cpu.roofline import Roofline
+from rlsched.backends.kernel import Kernel
 from rlsched.envs.state import DECIDE, State
 from rlsched.errors import Error
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session
-from rlsched.schedule import Schedule, replay
+from rlsched.schedule import replay
 from rlsched.schedule.access import pattern
-from rlsched.targets import CpuTarget, Target
+from rlsched.targets import CpuTarget
 from rlsched.tuning.saved import load
 from rlsched.tuning.tune import tune
 from rlsched.workloads.specs import parse_spec
 
 
-class Tuned(NamedTuple):
-    schedule: Schedule
-    target: Target
-    choices: dict[str, Any]
-    latency: float | None
-    source: str
-
-
-def best_so_far(spec: str, target: str) -> tuple[int, float | None]:
-    """The number of stored trials, and the seconds of the best."""
-    with contextlib.closing(Records()) as records:
-        session = Session(parse_spec(spec), targets.resolve(target), records)
-    return len(session.trials), min((record.latency for record in session.ranked() if record.latency), default=None)
-
-
-def find_tuned(name: str, target: str, policy: os.PathLike[str] | None = None) -> Tuned:
+def find_tuned(name: str, target: str, policy: os.PathLike[str] | None = None) -> Kernel:
     """From a saved kernel's file, or from the records of a spec string. An absent device gets the untimed answer."""
     if os.path.isfile(name) or name.endswith(".json"):
-        kernel = load(name, target=None if target == "auto" else target)
-        return Tuned(kernel.schedule, kernel.target, kernel.report.get("moves", {}), None, kernel.source)
+        return load(name, target=None if target == "auto" else target)
     workload, device = parse_spec(name), targets.resolve(target)
     with contextlib.closing(Records()) as records:
         session = Session(workload, device, records)
     if (best := session.best()) is None and not device.runnable:
-        kernel = tune(workload, target=target, trials=0, policy=policy)
-        return Tuned(kernel.schedule, device, kernel.report["moves"], None, kernel.source)
+        return tune(workload, target=target, trials=0, policy=policy)
     if best is None:
         command = f"rlsched tune {workload.name}" + ("" if target == "auto" else f" --target {target}")
         raise Error(f"{workload.name} has not been tuned for {device}; run `{command}` first")
     schedule = replay(workload, best.trace)
     if isinstance(built := session.checked(schedule), Failure):
         raise Error(f"the stored kernel fails now ({built.kind}: {built.message}); tune it again")
-    return Tuned(schedule, device, best.choices, best.retimed or best.latency, built.source)
+    return Kernel(schedule, device, built, best.retimed or best.latency, report={"moves": best.choices})
 
 
-def describe_moves(tuned: Tuned, guide: Guide) -> list[str]:
+def describe_moves(tuned: Kernel, guide: Guide) -> list[str]:
     """Each decision with the guide's confidence in it, the runners-up, and the limit that masked any option."""
     state = State.start(tuned.schedule.workload, tuned.target)
-    candidate, lines = state.space.complete(tuned.choices), []
+    candidate, lines = state.space.complete(tuned.report.get("moves", {})), []
     if json.dumps(candidate.schedule.trace) != json.dumps(tuned.schedule.trace):
         return [f"the built-in rules for {tuned.target} did not make this schedule; see its primitives"]
     for position, decision in enumerate(candidate.decisions):
@@ -88,7 +72,7 @@ def _shares(state: State, guide: Guide) -> dict[Any, float]:
     return {value: math.exp(logit - total) for value, logit in logits.items()}
 
 
-def describe_roofline(tuned: Tuned) -> str | None:
+def describe_roofline(tuned: Kernel) -> str | None:
     """The stored time against this CPU's limits, which are measured now."""
     if not (tuned.latency and isinstance(tuned.target, CpuTarget) and tuned.target.runnable):
         return None

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +25,14 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
+from rlsched.measure.workers import shared_workers, working_on
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Extensions
 from rlsched.space.decisions import Rule
 from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
 from rlsched.targets import Target
+from rlsched.tuning.progress import duration
 from rlsched.workloads.specs import parse_spec
 
 STRATEGIES = ("policy", "evolutionary", "random")
@@ -65,6 +67,7 @@ def tune(
     builder: Builder | None = None,
     runner: Runner | None = None,
     progress: Callable[[int], None] | None = None,
+    ray: str | None = None,
 ) -> Kernel:
     """Find a fast kernel for a torch function or Module with example `inputs`, or for a spec string or Workload.
 
@@ -79,17 +82,22 @@ def tune(
     passes: (phase, function) pairs, run during lowering.
     builder, runner: a `Builder` and a `Runner` with your own timeouts or hooks.
     progress: called with the number of trials so far.
+    ray: the address of a Ray cluster to build and time on.
     """
     began = time.monotonic()
     check_budget(seconds, trials=trials, seed=seed)
     if progress is not None and not callable(progress):
         raise Error(f"progress={progress!r} cannot be called; give a function, or None")
     extensions, subject = Extensions.of(rules, mutators, postprocessors), _subject(fn, inputs, constants)
-    workload, device = subject.workload, target_for(target, subject.tensors)
-    if trials:
-        backends.require_device(device)
+    workload = subject.workload
     values = _constant_values(subject) if isinstance(builder, Builder) and builder.hooks[0] else None
-    with contextlib.closing(Records()) as records:
+    with contextlib.ExitStack() as stack:
+        resolve = stack.enter_context(working_on(ray, builder, runner))
+        device = target_for(target, subject.tensors) if ray is None else resolve(_name_for(target, subject.tensors))
+        if trials:
+            backends.require_device(device)
+        builder, runner = (builder, runner) if ray is None else shared_workers()
+        records = stack.enter_context(contextlib.closing(Records()))
         apart = (*extensions.rules, *extensions.postprocessors)
         session = Session(workload, device, records, builder, runner, passes, values, apart=apart)
         session.warm_up(max(1, trials - len(session.trials)))
@@ -98,9 +106,12 @@ def tune(
         random = np.random.default_rng([seed, len(session.trials)])
         if trials:
             deadline = math.inf if seconds is None else began + seconds
-            search(chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials)))
-            record, schedule, artifact = session.final()
-            latency, choices = record.retimed, record.choices
+            with _noting_the_best(session):
+                search(
+                    chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
+                )
+                record, schedule, artifact = session.final(deadline=deadline)
+            latency, choices = record.retimed or record.latency, record.choices
         else:
             latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random)
     report = {
@@ -115,7 +126,18 @@ def tune(
         "tune_seconds": time.monotonic() - began,
         "moves": choices,
     }
+    device = device if ray is None else targets.seen_from_here(device)
     return Kernel(schedule, device, artifact, latency, subject.structure, subject.bound, report)
+
+
+@contextlib.contextmanager
+def _noting_the_best(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        best = "".join(f", the best at {duration(record.latency or 0)}" for record in session.ranked()[:1])
+        interrupt.add_note(f"{len(session.trials)} trials are stored{best}")
+        raise
 
 
 def check_budget(seconds: float | None, **counts: int) -> None:
@@ -146,6 +168,11 @@ def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) ->
     traced = trace(fn, inputs, constants)
     examples = inputs if isinstance(inputs, Sequence) else [inputs]
     return _Subject(traced.workload, [*examples, *traced.bound], traced.bound, traced.structure)
+
+
+def _name_for(name: str, tensors: Sequence[Any]) -> str:
+    """On a cluster, the examples say only which kind of device is meant."""
+    return tensors[0].device.type if tensors and name == "auto" else name
 
 
 def target_for(name: str, tensors: Sequence[Any]) -> Target:

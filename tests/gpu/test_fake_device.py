@@ -14,7 +14,7 @@ import pytest
 import rlsched
 from rlsched import Builder, Error, Graph, Kernel, Runner, backends, targets
 from rlsched.backends.artifact import Artifact, Launch
-from rlsched.measure import session
+from rlsched.measure import workers
 from rlsched.schedule import Schedule
 from rlsched.targets import cuda
 
@@ -67,7 +67,7 @@ def cupy(monkeypatch):
 def emulated(cupy, monkeypatch):
     """The default workers compile with NVRTC as ever, and then run the same source in the emulator."""
     builder, runner = Builder(export=functools.partial(as_library, runtime_object=runtime())), Runner()
-    monkeypatch.setitem(session._SHARED, os.getpid(), (builder, runner))
+    monkeypatch.setitem(workers._LOCAL, os.getpid(), (builder, runner))
     with contextlib.closing(builder), contextlib.closing(runner):
         yield cupy
 

@@ -18,7 +18,8 @@ from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
-from rlsched.measure.session import Session, setting_of, shared_workers
+from rlsched.measure.session import Session, setting_of
+from rlsched.measure.workers import shared_workers
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
 from rlsched.tuning.model import verdicts
@@ -61,7 +62,7 @@ def choose(
     for group in groups:
         if group.translation:
             alike[group.translation.workload].append(group)
-    entries, stored, fresh = [], [], []
+    entries, stored, fresh = list[Entry](), list[Entry](), list[Entry]()
     for workload, own in alike.items():
         found = verdicts.read(path := verdicts.path_of(workload, setting_of(target), policy or ""))
         entries.append(entry := Entry(workload, own, path, Verdict(trials, seconds)))
@@ -125,7 +126,7 @@ def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifac
     if is_late and not task.session.ranked():
         raise Error(_NO_TIME)
     if trials and not is_late and math.isfinite(task.hope):
-        return task.session.final()[1:]
+        return task.session.final(deadline=deadline)[1:]
     if trials and not task.session.ranked() and task.session.trials:
         raise task.session.no_kernel()
     return untimed(task.strategy, task.start, task.session, task.random)[::2]

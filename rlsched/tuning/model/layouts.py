@@ -68,7 +68,7 @@ def arrange(tape: Tape, channels_last: bool) -> None:
                 moves[value], op.outputs[n] = move, replace(out, strides=strides)
         if op.kind is Kind.POINTWISE and lead:
             _align(op, made[lead.value][1] if lead.value in made else None)
-        elif op.kind is not Kind.OTHER:
+        elif op.name in ("linear", "matmul", "conv1d", "conv2d", "conv3d"):
             _flatten(op)
         made |= {out.value: (position, out) for out in op.results}
 
@@ -98,18 +98,18 @@ def _align(op: Op, source: Ref | None) -> None:
 
 def _flatten(op: Op) -> None:
     """A linear layer, or a convolution that is one, gets a single long loop of rows, which tiles better."""
-    (x, weight, *rest), (out, *_) = op.args if len(op.args) > 1 else [None, None], op.results
-    if op.name in ("conv1d", "conv2d", "conv3d") and len(x.shape) == len(weight.shape):
-        if x.shape[2:] != out.shape[2:] or x.shape[1] != weight.shape[1] or math.prod(weight.shape[2:]) > 1:
-            return
-        if any(any(padding) for padding in rest[2:3] if not isinstance(padding, str)):
+    (x, weight, *rest), (out,) = op.args, op.results
+    if op.kind is Kind.CONVOLUTION:
+        is_padded = len(rest) > 2 and not isinstance(rest[2], str) and any(rest[2])
+        is_plain = len(x.shape) == len(weight.shape) and x.shape[1] == weight.shape[1] and x.shape[2:] == out.shape[2:]
+        if is_padded or not is_plain or math.prod(weight.shape[2:]) > 1:
             return
         order = [0, *range(2, len(x.shape)), 1]
         x, out, weight = x.permuted(order), out.permuted(order), weight.permuted([0, 1])
-    elif op.name == "matmul" and len(weight.shape) == 2:
-        weight = weight.permuted([1, 0])
-    elif op.name != "linear" or len(weight.shape) != 2:
+    elif len(weight.shape) != 2:
         return
+    elif op.name == "matmul":
+        weight = weight.permuted([1, 0])
     rows, result = (reshaped(ref, [ref.size // ref.shape[-1], ref.shape[-1]]) for ref in (x, out))
     if rows and result and all(len(bias.shape) == 1 for bias in rest[:1] if bias):
         op.function, op.args, op.outputs = torch.ops.aten.linear.default, [rows, weight, *rest[:1]], [result]

@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import UnionType
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
-def found_in(item: Any, kind: type) -> Iterator[Any]:
+def found_in(item: Any, kind: type | UnionType) -> Iterator[Any]:
     if isinstance(item, kind):
         yield item
     elif isinstance(item, list | tuple | dict):

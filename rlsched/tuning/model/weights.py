@@ -21,7 +21,7 @@ class Watch:
             addresses = np.concatenate(places)
             low, self._places = int(addresses.min()), addresses - addresses.min()
             # One array over all of them, so that one call gathers the samples. Nothing else of it is touched.
-            self._memory = np.frombuffer((ctypes.c_uint8 * (int(addresses.max()) - low + 1)).from_address(low), "u1")
+            self._memory = np.ctypeslib.as_array((ctypes.c_uint8 * (int(self._places.max()) + 1)).from_address(low))
         self._mark = self._read(tensors)
 
     def _read(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], bytes]:

@@ -1,0 +1,252 @@
+"""Building and timing on a Ray cluster. Each node is reserved whole, so nothing else runs beside a timing."""
+
+import collections
+import contextlib
+import logging
+import math
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from rlsched import targets
+from rlsched.backends.artifact import CODEGEN_VERSION, Artifact
+from rlsched.errors import Error
+from rlsched.ir.workload import Workload
+from rlsched.lower import Pass
+from rlsched.measure.builder import Builder, Constants
+from rlsched.measure.pool import Failure
+from rlsched.measure.runner import Runner
+from rlsched.measure.station import Station
+from rlsched.schedule import Schedule
+from rlsched.targets import Target
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as missing:
+    raise Error("a cluster needs Ray; run pip install 'rlsched[ray]' here and on each node") from missing
+
+_START_SECONDS = 60
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
+_PICKLING = threading.Lock()
+
+
+def _with_users_code(*things: Any) -> bytes:
+    """Pickled so that modules which are not installed, and so not on the nodes, travel along."""
+    if not any(map(callable, _leaves(things))):
+        return cloudpickle.dumps(things)
+    installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), sys.base_prefix)
+    with _PICKLING, contextlib.ExitStack() as stack:
+        known = {"__main__", "rlsched", *cloudpickle.list_registry_pickle_by_value()}
+        for name, module in list(sys.modules.items()):
+            path = str(getattr(module, "__dict__", {}).get("__file__"))
+            is_own = path.endswith(".py") and not path.startswith(installed) and "-packages/" not in path
+            if is_own and module.__name__ == name and known.isdisjoint([name, name.partition(".")[0]]):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(things)
+
+
+def _leaves(thing: Any) -> Iterator[Any]:
+    if type(thing) in (tuple, list, dict):
+        for part in thing.values() if isinstance(thing, dict) else thing:
+            yield from _leaves(part)
+    else:
+        yield thing
+
+
+@dataclass(eq=False)
+class _Seat:
+    """A station, as the coordinator knows it. One with no `workers` only times, on a GPU."""
+
+    actor: Any
+    workers: int
+    may_time: bool = True
+    is_busy: bool = False
+    devices: dict[str, Target | None] = field(default_factory=dict)
+
+
+class Cluster:
+    """Its `builder` and `runner` stand in for the local ones, whose timeouts and hooks they take."""
+
+    def __init__(self, builder: Builder | None, runner: Runner | None, station: type[Station] = Station) -> None:
+        builder, runner = builder or Builder(), runner or Runner()
+        building = dict(zip(("timeout", "build", "export"), (builder.timeout, *builder.hooks), strict=True))
+        names = ("timeout", "flush_cache", "allocate", "evaluate", "cleanup")
+        running = dict(zip(names, (runner.timeout, runner.flush_cache, *runner.hooks), strict=True))
+        self.seats, self._free = _reserve(station, _with_users_code(building, running)), threading.Condition()
+        self.threads = ThreadPoolExecutor(len(self.seats))
+        self.builder, self.runner = _Builder(self, building), _Runner(self, running)
+
+    def resolve(self, name: str | Target) -> Target:
+        """This machine's hardware if a node has it too, and else the commonest in the cluster."""
+        if isinstance(name, Target):
+            return name
+        if name.strip().lower() == "auto":
+            name = "cpu" if all(seat.workers for seat in self.seats) else "cuda"
+        found = collections.Counter(own for seat in list(self.seats) if (own := self._device(seat, name)))
+        if not found:
+            targets.resolve(name)  # It explains a mistyped name.
+            raise Error(f"no node of the cluster can run {name}; choose another target")
+        with contextlib.suppress(Error):
+            if (here := targets.resolve(name)) in found:
+                return here
+        return found.most_common(1)[0][0]
+
+    def _device(self, seat: _Seat, name: str) -> Target | None:
+        if seat.may_time and name not in seat.devices:
+            with contextlib.suppress(*_LOST):
+                seat.devices[name] = ray.get(seat.actor.resolve.remote(name))
+        device = seat.devices.get(name)
+        # A GPU's station shares its node's cores with the one that builds.
+        return device if device and (device.kind == "cpu") == bool(seat.workers) else None
+
+    def timers(self, target: Target) -> list[_Seat]:
+        return [seat for seat in list(self.seats) if self._device(seat, str(target)) == target]
+
+    def ask(self, seats: Sequence[_Seat], tool: str, method: str, *arguments: Any) -> Any:
+        """Of whichever of `seats` is free first, and of another if its node is lost."""
+        request = _with_users_code(*arguments)
+        while True:
+            with self._free:
+                while not (seat := next((s for s in seats if s in self.seats and not s.is_busy), None)):
+                    if not any(own in self.seats for own in seats):
+                        raise Error(f"no node is left for the {tool}; finished trials are stored, so run it again")
+                    self._free.wait()
+                seat.is_busy = True
+            try:
+                if isinstance(answer := ray.get(seat.actor.call.remote(tool, method, request)), Error):
+                    raise answer
+                return answer
+            except _LOST:
+                self.seats.remove(seat)
+                ray.kill(seat.actor)  # It may only have been out of reach.
+            finally:
+                with self._free:
+                    seat.is_busy = False
+                    self._free.notify_all()
+
+    def close(self) -> None:
+        for seat in list(self.seats):
+            ray.kill(seat.actor)
+        self.threads.shutdown(cancel_futures=True)
+
+
+def _reserve(station: type[Station], options: bytes) -> list[_Seat]:
+    """On each node, a station with all its CPUs and one for each GPU. A node that others are using is left out."""
+    seats = []
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+        pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        for own_cpus, own_gpus in [(cpus, 0)] * bool(cpus) + [(0, 1)] * gpus:
+            actor = ray.remote(station).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
+            seats.append(_Seat(actor.remote(options, max(1, own_cpus)), own_cpus))
+    greetings = [seat.actor.start.remote() for seat in seats]
+    ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
+    ready, claimed, cause = [], collections.defaultdict[str, set[int]](set), "it has no CPUs"
+    for seat, greeting in zip(seats, greetings, strict=True):
+        try:
+            version, machine, cores = ray.get(greeting, timeout=0.1)
+            if version != CODEGEN_VERSION:
+                raise Error("a node has another version of rlsched")
+        except (Error, ray.exceptions.RayError) as error:
+            is_taken = isinstance(error, ray.exceptions.GetTimeoutError)
+            cause = "other jobs hold its CPUs" if is_taken else str(error).strip().splitlines()[-1]
+            print(f"rlsched leaves out a node of the cluster: {cause}", file=sys.stderr)
+            ray.kill(seat.actor)
+            continue
+        if seat.workers:  # Two nodes may be on one machine's cores.
+            seat.may_time = claimed[machine].isdisjoint(cores)
+            claimed[machine] |= cores
+        ready.append(seat)
+    if not any(seat.workers for seat in ready):
+        for seat in ready:
+            ray.kill(seat.actor)
+        raise Error(f"no node of the cluster can build ({cause}); each needs this version of rlsched, and free CPUs")
+    return ready
+
+
+class _Builder(Builder):
+    def __init__(self, cluster: Cluster, options: dict[str, Any]) -> None:
+        self._cluster, self._seats = cluster, [seat for seat in cluster.seats if seat.workers]
+        super().__init__(workers=sum(seat.workers for seat in self._seats), **options)
+
+    def warm_up(self, count: int) -> None:
+        pass
+
+    def build(
+        self,
+        schedules: Sequence[Schedule],
+        target: Target,
+        passes: Sequence[tuple[int, Pass]] = (),
+        constants: Constants | None = None,
+    ) -> list[Artifact | Failure]:
+        def part(start: int) -> list[Artifact | Failure]:
+            own, sent = list(schedules[start : start + size]), constants if self.hooks[0] else None
+            return self._cluster.ask(self._seats, "builder", "build", own, target, passes, sent)
+
+        size = max(1, min(math.ceil(len(schedules) / len(self._seats)), max(seat.workers for seat in self._seats)))
+        return [built for own in self._cluster.threads.map(part, range(0, len(schedules), size)) for built in own]
+
+
+class _Runner(Runner):
+    def __init__(self, cluster: Cluster, options: dict[str, Any]) -> None:
+        super().__init__(**options)
+        self._cluster, self._expected = cluster, dict[str, Future[Any]]()
+
+    def warm_up(self, target: Target) -> Any:
+        pass
+
+    def prepare(self, workload: Workload, target: Target) -> Any:
+        pass
+
+    def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
+        # Whatever was expected and never asked for has to end before cores are used for anything else.
+        wait([future for future in self._expected.values() if not future.cancel()])
+        timers, submit = self._cluster.timers(target), self._cluster.threads.submit
+        self._expected = {
+            digest: submit(self._cluster.ask, timers, "runner", "run", artifact, workload, target, cutoff)
+            for digest, artifact in {artifact.digest: artifact for artifact in artifacts}.items()
+        }
+
+    def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
+        if future := self._expected.pop(artifact.digest, None):
+            return future.result()
+        return self._on_a_node("run", target, artifact, workload, target, cutoff)
+
+    def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
+        return self._on_a_node("check", target, artifact, workload, target)
+
+    def compare(
+        self,
+        artifacts: Sequence[Artifact],
+        workload: Workload,
+        target: Target,
+        brief: bool = False,
+        seconds: float = math.inf,
+    ) -> list[float] | Failure:
+        return self._on_a_node("compare", target, artifacts, workload, target, brief, seconds)
+
+    def _on_a_node(self, method: str, target: Target, *arguments: Any) -> Any:
+        return self._cluster.ask(self._cluster.timers(target), "runner", method, *arguments)
+
+
+@contextlib.contextmanager
+def connected(address: str, builder: Builder | None = None, runner: Runner | None = None) -> Iterator[Cluster]:
+    """A connection to Ray that the caller already has is used, and left open."""
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise Error(
+                    f"cannot reach a Ray cluster at {address!r} ({error}); start one, or leave out ray"
+                ) from error
+            stack.callback(ray.shutdown)
+        yield stack.enter_context(contextlib.closing(Cluster(builder, runner)))

@@ -1,0 +1,39 @@
+"""What runs on a cluster's node: the usual builder and runner, with their own workers, behind one Ray actor."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+from rlsched import targets
+from rlsched.backends.artifact import CODEGEN_VERSION
+from rlsched.errors import Error
+from rlsched.measure.builder import Builder
+from rlsched.measure.runner import Runner
+from rlsched.targets import Target
+
+
+class Station:
+    """Options and requests arrive pickled by the coordinator, so that they carry its users' code."""
+
+    def __init__(self, options: bytes, workers: int) -> None:
+        self._options, self._workers = options, workers
+
+    def start(self) -> tuple[int, str, set[int]]:
+        """The code generator's version, which machine this is, and the cores that it may use."""
+        building, running = pickle.loads(self._options)
+        self._tools = {"builder": Builder(workers=self._workers, **building), "runner": Runner(**running)}
+        return CODEGEN_VERSION, Path("/proc/sys/kernel/random/boot_id").read_text(), os.sched_getaffinity(0)
+
+    def resolve(self, name: str) -> Target | None:
+        try:
+            target = targets.resolve(name)
+        except Error:
+            return None
+        return target if target.runnable else None
+
+    def call(self, tool: str, method: str, arguments: bytes) -> Any:
+        try:
+            return getattr(self._tools[tool], method)(*pickle.loads(arguments))
+        except Error as error:
+            return error  # Raised, it would come back wrapped in Ray's traceback.

@@ -1,0 +1,47 @@
+"""Which builder and runner a search uses: this process's own, or a cluster's."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable, Iterator
+
+from rlsched import targets
+from rlsched.errors import Error
+from rlsched.measure.builder import Builder
+from rlsched.measure.runner import Runner
+from rlsched.targets import Target
+
+_LOCAL: dict[int, tuple[Builder, Runner]] = {}
+_REMOTE = contextvars.ContextVar[tuple[Builder, Runner] | None]("workers", default=None)
+
+
+def shared_workers() -> tuple[Builder, Runner]:
+    """The default builder and runner, whose workers live from one search to the next."""
+    return _REMOTE.get() or _LOCAL.setdefault(os.getpid(), (Builder(), Runner()))
+
+
+def check_workers(builder: Builder | None, runner: Runner | None) -> None:
+    for given, kind in ((builder, Builder), (runner, Runner)):
+        if given is not None and not hasattr(given, "hooks"):
+            raise Error(f"{given!r} is not a {kind.__name__.lower()}; give an rlsched.{kind.__name__}(...)")
+
+
+@contextlib.contextmanager
+def working_on(
+    address: str | None, builder: Builder | None = None, runner: Runner | None = None
+) -> Iterator[Callable[[str | Target], Target]]:
+    """Make the Ray cluster at `address`, if any, the default meanwhile. Gives the function that resolves targets."""
+    if address is None:
+        yield targets.resolve
+        return
+    if not isinstance(address, str) or not address.strip():
+        raise Error(f'ray={address!r} is not an address; give "HOST:PORT", or "auto" on a node of the cluster')
+    check_workers(builder, runner)
+    from rlsched.measure.cluster import connected  # Ray is an extra.
+
+    with connected(address.strip(), builder, runner) as cluster:
+        token = _REMOTE.set((cluster.builder, cluster.runner))
+        try:
+            yield cluster.resolve
+        finally:
+            _REMOTE.reset(token)
