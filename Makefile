@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test fuzz bench bench-avx2 bench-paper bench-targets
+.PHONY: install demo test fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
 .PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-train gpu-race
 
 install: $(VENV)/installed
@@ -25,6 +25,15 @@ test: install
 fuzz: install
 	$(BIN)/python -m tests.compiler.fuzz --count 22000
 	$(BIN)/python -m tests.gpu.fuzz --count 2000
+	$(BIN)/python -m tests.model.fuzz --count 300
+
+endurance: $(VENV)/bench-installed
+	$(BIN)/python tests/kills.py --count 100
+	$(BIN)/python benchmarks/endurance.py
+
+# Learns the package's CPU policy from the records in policy/. It resumes.
+policy: install
+	$(BIN)/python policy/reproduce.py --ship
 
 $(VENV)/bench-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
@@ -33,6 +42,9 @@ $(VENV)/bench-installed: $(VENV)/installed
 # Nothing else should run beside a benchmark. Each race resumes; RACE_OPTIONS=--quick takes a subset.
 bench: $(VENV)/bench-installed
 	$(BIN)/python benchmarks/race.py $(RACE_OPTIONS)
+
+bench-models: $(VENV)/bench-installed
+	$(BIN)/python benchmarks/models.py $(MODEL_OPTIONS)
 
 bench-paper: $(VENV)/bench-installed
 	$(BIN)/python benchmarks/race.py --paper --trials 32 --rounds 5 --out runs/race-paper $(RACE_OPTIONS)
@@ -47,6 +59,8 @@ bench-targets: install
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/measure_rate.py
 	$(BIN)/python benchmarks/env_steps.py
+	$(BIN)/python benchmarks/time_to_tune.py
+	$(BIN)/python benchmarks/coordinator.py
 	$(BIN)/python benchmarks/learning.py
 
 # For a GPU machine with no network that has PyTorch, CuPy and pytest but lacks these. Run it elsewhere, and copy the
