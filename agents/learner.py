@@ -42,7 +42,8 @@ class Learner:
 
     def __init__(self, agent: Agent, random: np.random.Generator, first: Agent | None = None) -> None:
         self.agent, self.random, self._first = agent, random, first
-        self._optimizer = torch.optim.Adam(agent.policy.parameters(), 5e-4, foreach=True)
+        # An update sees only a few workloads, so at a higher rate PPO forgets what imitation taught of the others.
+        self._optimizer = torch.optim.Adam(agent.policy.parameters(), 1e-4, foreach=True)
         self._analyses: dict[Task, dict[str, Analysis]] = defaultdict(dict)
         self._lessons: dict[tuple[Task, str], list[Lesson]] = {}
 

@@ -22,7 +22,7 @@ from rlsched.agents.runs import Run
 from rlsched.targets import CpuTarget, resolve
 
 RECORDS = Path(__file__).with_name("cpu-records.tar.xz")
-FIT_EPOCHS, IMITATION_EPOCHS, PPO_UPDATES = 30, 12, 80
+FIT_EPOCHS, IMITATION_EPOCHS, PPO_UPDATES = 30, 12, 24
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
 # PPO also practises on these, against the cost model: (instruction set, L1, L2, threads).
 DESCRIBED = [("avx512", 32, 1024, 2), ("avx512", 48, 1024, 1), ("avx512", 48, 2048, 8), ("avx2", 32, 512, 8)]
