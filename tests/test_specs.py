@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 
 from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
+from rlsched.measure.records import Records
 from rlsched.workloads.families import sizes_of
 from rlsched.workloads.specs import OPERATORS, parse_spec, read_specs
 from rlsched.workloads.suites import PAPER, RACE, SUITES, suite, unseen
@@ -247,3 +249,11 @@ def test_reported_workloads_build_with_their_published_shapes():
         "CAP-2": [(1, 16, 16, 4, 4, 8), (3, 3, 4, 4, 8, 16), (1, 8, 8, 4, 4, 16)],
     }
     assert {name: [b.shape for b in workloads[name].inputs + workloads[name].outputs] for name in expected} == expected
+
+
+def test_the_packages_policy_learned_from_nothing_that_results_are_reported_on(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "policy" / "cpu-records.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    learned = {workload for workload, _ in Records(tmp_path / "records.sqlite").contents()}
+    reported = [*suites.unseen(), *suites.RACE.values(), *suites.suite("all").held_out]
+    assert len(learned) > 600 and learned.isdisjoint(map(parse_spec, reported))

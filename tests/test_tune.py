@@ -273,3 +273,9 @@ def test_seconds_bound_slow_timings_and_builds_that_hang(tmp_path):
     with contextlib.closing(builder), pytest.raises(rlsched.Error, match=r"\(1 x build timeout\)"):
         rlsched.tune("matmul:m=40,n=40,k=40", builder=builder, **options)
     assert (tmp_path / "timed").read_text() == "x"
+
+
+def test_the_packages_policy_guides_by_default_without_importing_torch():
+    script = "import rlsched, sys; k = rlsched.tune('softmax:m=9,n=50', target='cpu', trials=2)"
+    script += "; print(k.report['guide'], 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "the package's policy False\n"

@@ -41,9 +41,11 @@ def test_the_wheel_holds_the_sources_and_nothing_else(source, wheel):
         for file in files
     }
     assert {"rlsched/envs/__init__.py", "rlsched/agents/__init__.py", "rlsched/py.typed"} <= expected
+    assert 0 < wheel.getinfo("rlsched/agents/weights/cpu.safetensors").file_size < 5e6
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
 def test_the_wheel_installs_the_command(wheel):
     (name,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
     assert "rlsched = rlsched.cli:main" in wheel.read(name).decode()
+    assert "[torch_dynamo_backends]\nrlsched = " in wheel.read(name).decode()

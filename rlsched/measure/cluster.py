@@ -127,6 +127,8 @@ class Cluster:
             except _LOST:
                 self.seats.remove(seat)
                 ray.kill(seat.actor)  # It may only have been out of reach.
+            except ray.exceptions.RayTaskError as error:
+                raise Error(f"a node failed with {error.cause!r}; install there what your hooks import") from error
             finally:
                 with self._free:
                     seat.is_busy = False

@@ -13,6 +13,7 @@ from rlsched.agents.search import sample
 from rlsched.backends.cuda.nvrtc import compile_source
 from rlsched.envs.state import State
 from rlsched.measure.session import Session
+from rlsched.tuning.model.backend import backend
 from rlsched.workloads.specs import parse_spec
 
 from .schedules import LARGE_TILE, guided
@@ -156,3 +157,14 @@ def test_only_the_guilty_kernel_fails(fault, kind):
     assert during.kind == kind
     assert isinstance(before, float)
     assert isinstance(after, float)
+
+
+def test_a_whole_model_through_torch_compile():
+    layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(2), torch.nn.Linear(36, 16)]
+    model = torch.nn.Sequential(*layers, torch.nn.LayerNorm(16)).cuda().eval()
+    # By reference, as a checkout that is not installed has no entry point.
+    fast = torch.compile(model, backend=backend, options={"trials": 0})
+    with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
+        for x in torch.randn(3, 2, 3, 8, 8, device="cuda"):
+            torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=0)
+    assert len(rlsched.report().rows) == 3 and not rlsched.report().left

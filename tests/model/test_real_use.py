@@ -9,11 +9,15 @@ import warnings
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rlsched
+from rlsched.agents.inference import read_weights, shipped_weights
+from rlsched.agents.runs import Run
+from rlsched.cli import main
 from rlsched.measure.records import home
 from rlsched.tuning.model.plan import Plan
 
@@ -136,6 +140,23 @@ def test_what_kernels_cannot_do_runs_in_pytorch_with_one_warning(case):
             assert_same(*(torch.autograd.grad(y.sum(), model[0].weight) for y in (ours, theirs)))
     (message,) = (str(warning.message) for warning in caught if "rlsched" in str(warning.message))
     assert case in message
+
+
+def test_detached_inputs_need_no_gradient(planned):
+    fast, x = compiled(lambda x: (x.detach().softmax(1), x.detach()[1:])), torch.randn(3, 4, requires_grad=True)
+    for _ in range(2):
+        assert not any(y.requires_grad for y in fast(x))
+    assert planned
+
+
+def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("import torch\nmake = lambda: (torch.nn.Linear(8, 32), (torch.randn(6, 8),))")
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--model", "mine:make", "--start-from", "shipped", "--minutes", "0.01", "--target", "cpu"])
+    assert "GFLOP/s before" in capsys.readouterr().out
+    assert [workload.name for workload in (run := Run.open("runs/default")).train] == ["linear 6x8 32x8"]
+    np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
 
 
 def test_a_wrong_plan_is_never_used(monkeypatch):

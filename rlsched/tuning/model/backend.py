@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from rlsched.backends import cuda
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
 from rlsched.measure.check import TOLERANCE
-from rlsched.targets import Target
+from rlsched.targets import CpuTarget, Target
 from rlsched.tuning.model.fusion import Group, fuse
 from rlsched.tuning.model.graphs import Graph
 from rlsched.tuning.model.kernels import choose
@@ -75,9 +75,9 @@ class _Model:
 
 
 def backend(
-    module: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
+    module: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, **_: Any
 ) -> Callable[..., Any]:
-    """`mode` names Inductor's presets, and is ignored."""
+    """Other keywords, such as `mode`, are for Inductor."""
     # The caller is torch.compile's own object for the model, and the only thing that its graphs have in common.
     owner = getattr(sys._getframe(1).f_locals.get("self"), "__dict__", {})
     model = owner.get("rlsched") or owner.setdefault("rlsched", _Model(Options.of(options or {})))
@@ -199,6 +199,8 @@ def _target(name: str, arguments: Sequence[Any]) -> Target:
     on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
     target = target_for(name, on_gpu[:1] or [torch.empty(0, device="cpu")])
     backends.require_device(target)
+    if isinstance(target, CpuTarget) and "threads" not in name.lower():
+        return replace(target, threads=min(target.threads, torch.get_num_threads()))
     return target
 
 

@@ -97,7 +97,9 @@ class Plan:
                     tensors.pop(value, None)
             if not self._on_gpu:  # There, PyTorch's allocator knows when the stream is done with it.
                 self._arenas.append(block)
-        return tuple(mapped(lambda ref: ref.of(tensors[ref.value]), Ref, self._tape.outputs))
+        outputs = mapped(lambda ref: ref.of(tensors[ref.value]), Ref, self._tape.outputs)
+        # A graph that needs gradients has no plan, so an input that has them was detached on its way here.
+        return tuple([y.detach() if getattr(y, "requires_grad", False) else y for y in outputs])
 
     def _take_arena(self) -> torch.Tensor:
         with contextlib.suppress(IndexError):
