@@ -49,7 +49,8 @@ def load(name: str, batch: int) -> tuple[FirstOutput, tuple[torch.Tensor, ...]]:
     model = getattr(transformers, kind).from_pretrained(repository)
     torch.manual_seed(0)
     if name == "distilgpt2":
-        return FirstOutput(model, use_cache=False), (torch.randint(1000, 20000, (batch, PROMPT)),)
+        tokens = torch.randint(1000, 20000, (batch, PROMPT))
+        return FirstOutput(model, use_cache=False), (tokens, torch.ones_like(tokens))
     if name == "bert":
         mask = (torch.arange(128) < 100).long().repeat(batch, 1)
         return FirstOutput(model), (torch.randint(1000, 20000, (batch, 128)) * mask, mask)
@@ -117,13 +118,13 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
 
 
 def generate(name: str, trials: int) -> dict[str, float]:
-    (wrapped, (prompt,)), tokens = load(name, 1), {}
+    (wrapped, (prompt, mask)), tokens = load(name, 1), {}
     model = wrapped.model
     forwards = {"eager": model.forward, "rlsched": ours(model.forward, trials)}
 
     def run(who: str) -> None:
         model.forward, sizes = forwards[who], {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED}
-        tokens[who] = model.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **sizes)
+        tokens[who] = model.generate(prompt, attention_mask=mask, pad_token_id=0, **sizes)
 
     first = timed(lambda: run("rlsched"))
     times = side_by_side([lambda who=who: run(who) for who in forwards], rounds=1)

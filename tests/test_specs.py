@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
 from rlsched.measure.records import Records
+from rlsched.workloads import suites
 from rlsched.workloads.families import sizes_of
 from rlsched.workloads.specs import OPERATORS, parse_spec, read_specs
 from rlsched.workloads.suites import PAPER, RACE, SUITES, suite, unseen

@@ -155,7 +155,8 @@ def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path
     with pytest.raises(SystemExit, match="0"):
         main(["train", "--model", "mine:make", "--start-from", "shipped", "--minutes", "0.01", "--target", "cpu"])
     assert "GFLOP/s before" in capsys.readouterr().out
-    assert [workload.name for workload in (run := Run.open("runs/default")).train] == ["linear 6x8 32x8"]
+    run = Run.open("runs/default")
+    assert [workload.name for workload in run.train] == ["linear 6x8 32x8"]
     np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
 
 
