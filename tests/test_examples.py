@@ -22,7 +22,7 @@ def test_example(path, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.stem)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text("\n".join(python_in(page)), encoding="utf-8")

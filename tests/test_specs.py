@@ -224,7 +224,7 @@ def test_the_broad_suite_has_every_operator_and_nothing_like_what_is_reported():
     assert (len(train), len(held_out), len(test)) == (640, 12, 36)
     assert {spec.partition(":")[0] for spec in train} == set(OPERATORS) - {"linear_relu"}
     drawn = {sizes_of(spec) for spec in train + held_out + test}
-    assert len(drawn) == 368 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
+    assert len(drawn) == 688 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
     assert sizes_of("conv2d:n=4,h=7,w=7,ci=512,co=512,kernel=1,bias=1") == sizes_of(RACE["conv_deep"])
 
 

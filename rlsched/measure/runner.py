@@ -200,9 +200,6 @@ class Runner:
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
         return self._ask(workload, target, self.timeout, "measure", artifact, None)
 
-    def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
-        """These, and no others, are about to be `run`. A runner with several devices starts on them all."""
-
     def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
         """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly."""
         return self._ask(workload, target, self.timeout, "measure", artifact, cutoff)

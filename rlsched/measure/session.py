@@ -126,7 +126,7 @@ class Session:
                 self.runner.prepare(self.workload, self.target)
             built = self._build_until(fresh, deadline)
             coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
-            self.runner.expect(coming, self.workload, self.target, self._cutoff(has_playoff))
+            self._announce(coming, self._cutoff(has_playoff))
             results: list[Record] = []
             for schedule, choices in candidates:
                 if (record := self.known(schedule)) is None:
@@ -135,7 +135,7 @@ class Session:
                     record = self._try(schedule, choices, built[schedule], has_playoff)
                     progress()
                 results.append(record)
-            self.runner.expect([], self.workload, self.target, 0)
+            self._announce([], 0)
             if has_playoff and time.monotonic() < deadline:
                 self._play_off(list(self.trials.values())[earlier:], anchors, deadline)
             kept = {record.code for record in self.ranked()[: 2 * _FINALISTS]}
@@ -151,10 +151,16 @@ class Session:
     def _build_until(self, schedules: Sequence[Schedule], deadline: float) -> dict[Schedule, Artifact | Failure]:
         """Under a deadline, only as many at once as there are workers, so that no more than one timeout is owed."""
         built: dict[Schedule, Artifact | Failure] = {}
-        size = self.builder.workers if deadline - time.monotonic() < self.builder.timeout * len(schedules) else None
+        is_tight = deadline < math.inf and deadline - time.monotonic() < self.builder.timeout * len(schedules)
+        size = self.builder.workers if is_tight else None
         while (rest := schedules[len(built) :][:size]) and not (built and time.monotonic() > deadline):
             built.update(zip(rest, self._build(rest), strict=True))
         return built
+
+    def _announce(self, artifacts: Sequence[Artifact], cutoff: float) -> None:
+        """These, and no others, are about to be run. A runner with several devices starts on them all."""
+        if expect := getattr(self.runner, "expect", None):
+            expect(artifacts, self.workload, self.target, cutoff)
 
     def _cutoff(self, rough: bool) -> float:
         times = (record.latency for record in self.trials.values() if record.latency)

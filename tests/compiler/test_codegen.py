@@ -1,6 +1,7 @@
 """The machine code: instruction sets, registers, shuffles, threads and memory."""
 
 import ctypes
+import dataclasses
 import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from rlsched.ir.workload import Graph
 from rlsched.schedule import replay
 from rlsched.space import Space
 from rlsched.targets import resolve
+from rlsched.targets.cpu import INSTRUCTION_SETS
 from rlsched.workloads.specs import parse_spec
 
 from .harness import HOST, ISAS, check, random_inputs
@@ -60,7 +62,8 @@ def test_accumulators_stay_in_registers(isa, rows, fma, stack):
     ("isa", "vectors", "rows", "broadcasts"), [("avx2", 3, 4, 12), ("avx512", 4, 6, 18), ("avx2", 1, 2, 4)]
 )
 def test_unrolled_taps_share_loads_only_while_registers_last(isa, vectors, rows, broadcasts):
-    target = resolve(f"cpu:{isa}")
+    # The generic level, whatever the host: under LLVM's model of Zen 4 and 5, the fullest tile still spills.
+    target = dataclasses.replace(resolve(f"cpu:{isa}"), llvm_cpu=INSTRUCTION_SETS[isa][1], llvm_features="")
     tile = {"vector_axis": "j", "vector_width": vectors * target.lanes, "register.m": rows, "register.l": 1}
     space = Space(parse_spec("conv2d:n=1,h=3,w=14,ci=17,co=192,kernel=3"), target)
     choices = {f"out0.{key}": value for key, value in tile.items()}
