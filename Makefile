@@ -53,7 +53,6 @@ bench-avx2: $(VENV)/bench-installed
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
 		$(BIN)/python benchmarks/race.py --target cpu:avx2 --peers eager --out runs/race-avx2 $(RACE_OPTIONS)
 
-# About twenty minutes, twelve of them training.
 bench-targets: install
 	$(BIN)/python benchmarks/call_cost.py
 	$(BIN)/python benchmarks/peak.py
@@ -61,7 +60,6 @@ bench-targets: install
 	$(BIN)/python benchmarks/env_steps.py
 	$(BIN)/python benchmarks/time_to_tune.py
 	$(BIN)/python benchmarks/coordinator.py
-	$(BIN)/python benchmarks/learning.py
 
 # For a GPU machine with no network that has PyTorch, CuPy and pytest but lacks these. Run it elsewhere, and copy the
 # folder along with the checkout.
