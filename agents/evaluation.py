@@ -1,5 +1,6 @@
 """Held-out evaluation during training: the agent against random search, at the same number of trials."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
 TRIALS, _SAMPLES = 8, 24
+# The luck of one short search can be a fifth of its speed, which is more than fine-tuning changes.
+_VERDICT_SEARCHES = 3
 
 
 class Evaluation:
@@ -44,11 +47,12 @@ class Evaluation:
             self._seen[task].update({record.code: record for record in session.ranked()})
         return session, *session.final(finalists=2)[1:]
 
-    def run(self) -> dict[str, float]:
+    def run(self, is_last: bool = False) -> dict[str, float]:
         """Figures by their TensorBoard tags. A rival searches once; its winner is timed again beside each new one."""
         learner, logs = self._learner, defaultdict(list)
-        for task in self._tasks:
-            if task not in self._rivals_best:
+        searches = _VERDICT_SEARCHES if is_last and "start" in self._rivals else 1
+        for task, again in itertools.product(self._tasks, range(searches)):
+            if again or task not in self._rivals_best:
                 self._rivals_best[task] = [self._best(rival, task)[2] for rival in self._rivals.values()]
             session, self.schedules[task.workload.name], ours = self._best(GuidedSearch(learner.agent, _SAMPLES), task)
             if not isinstance(times := session.runner.compare([ours, *self._rivals_best[task]], *task), Failure):

@@ -182,7 +182,7 @@ class _Trainer:
                     # Evaluating takes about a tenth of the time, whatever the device.
                     if self.learning < 1 and (is_last or run.rounds % math.ceil(0.01 + 8 * evaluating / length) == 0):
                         self._tick("evaluating")
-                        figures |= self.evaluation.run()
+                        figures |= self.evaluation.run(is_last)
                         evaluating = (time.monotonic() - self.clock) * (1 if evaluating else 0.6)
                     run.rounds += 1
                     run.figures |= figures
