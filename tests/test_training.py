@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shutil
 import sqlite3
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,6 +129,18 @@ def test_curves_take_geometric_means_over_seeds_and_workloads():
         [0, 4, 8, 16, 20],
         [0, 4, 8, 16, 32],
     ]
+
+
+def test_shares_are_of_the_fastest_kernel_in_the_same_timing():
+    anchor, *kernels = [SimpleNamespace(digest=str(n), seconds=3.0 if n == 0 else 1.0 + n) for n in range(60)]
+    timings = []
+
+    def compare(group, *_):
+        timings.append(group)  # Each timing finds the machine slower.
+        return [own.seconds * len(timings) for own in group]
+
+    session = SimpleNamespace(runner=SimpleNamespace(compare=compare), workload=None, target=None)
+    assert comparison._shares(session, anchor, kernels) == pytest.approx({k.digest: 2 / k.seconds for k in kernels})
 
 
 def test_an_interrupted_run_keeps_its_records_and_resumes(tmp_path):

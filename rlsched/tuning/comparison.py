@@ -30,7 +30,7 @@ from rlsched.targets import Target
 from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
-_IMITATION_EPOCHS, _LONG_FINALISTS = 12, 8
+_IMITATION_EPOCHS, _LONG_FINALISTS, _LEADERS = 12, 8, 2
 _SIDE_BY_SIDE = 24  # kernels that are loaded at once
 
 
@@ -114,14 +114,9 @@ def compare(
         for name, method in methods.items()
     }
     winners = {kernel.digest: kernel for own in curves.values() for curve in own for kernel, _ in curve}
-    times = _relative_times(session, anchor, list(winners.values()))
-    # The least of many noisy times is a lucky one, so the leaders are timed once more to say what the best is.
-    leaders = [winners[code] for code in sorted(times, key=times.__getitem__)[:3]]
-    best = min(1.0, *_relative_times(session, anchor, leaders).values())
+    shares = _shares(session, anchor, list(winners.values()))
     return {
-        "share": {
-            n: [[best / times[kernel.digest] for kernel, _ in curve] for curve in own] for n, own in curves.items()
-        },
+        "share": {n: [[shares[kernel.digest] for kernel, _ in curve] for curve in own] for n, own in curves.items()},
         "seconds": {n: [[seconds for _, seconds in curve] for curve in own] for n, own in curves.items()},
         "regret": regrets,
     }
@@ -146,13 +141,26 @@ def _curve(
     return points
 
 
-def _relative_times(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> dict[str, float]:
-    """Each kernel's time over the anchor's, by its digest."""
+def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> dict[str, float]:
+    """Each kernel's share of the best known speed, by its digest."""
+    # The least of many noisy times is a lucky one, so one timing picks the leaders and another gives the figures.
+    first = _speeds(session, [anchor], kernels, brief=True)
+    leaders = sorted(kernels, key=lambda kernel: -first[kernel.digest])[:_LEADERS]
+    return {code: min(1.0, speed) for code, speed in _speeds(session, [anchor, *leaders], kernels).items()}
+
+
+def _speeds(
+    session: Session, rivals: Sequence[Artifact], kernels: Sequence[Artifact], brief: bool = False
+) -> dict[str, float]:
+    """Each kernel's speed over that of the fastest rival, timed in the same rounds."""
     found: dict[str, float] = {}
-    # The anchor's own noise falls on a whole group, so each holds some of every method's kernels.
+    # The rivals' own noise falls on a whole group, so each holds some of every method's kernels.
     for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
-        group = kernels[first::groups]
-        if isinstance(times := session.runner.compare([anchor, *group], session.workload, session.target), Failure):
+        group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *rivals)}
+        times = session.runner.compare(list(group.values()), session.workload, session.target, brief)
+        if isinstance(times, Failure):
             raise Error(f"timing the winners for {session.workload.name} failed ({times.kind}): {times.message}")
-        found |= {kernel.digest: seconds / times[0] for kernel, seconds in zip(group, times[1:], strict=True)}
+        seconds = dict(zip(group, times, strict=True))
+        best = min(seconds[rival.digest] for rival in rivals)
+        found |= {kernel.digest: best / seconds[kernel.digest] for kernel in kernels[first::groups]}
     return found
