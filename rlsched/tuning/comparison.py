@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from rlsched.agents.agent import Agent, one_thread
-from rlsched.agents.cost_model import ranking_quality
 from rlsched.agents.evolution import EvolutionarySearch
 from rlsched.agents.guide import Guide
-from rlsched.agents.learner import Learner, log_seconds
+from rlsched.agents.learner import Learner
 from rlsched.agents.runs import Run
 from rlsched.agents.search import GuidedSearch, RandomSearch, Strategy, search
 from rlsched.backends.artifact import Artifact
@@ -24,7 +23,7 @@ from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records, home
 from rlsched.measure.session import Session, setting_of
-from rlsched.schedule import replay
+from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate, Space
 from rlsched.targets import Target
 from rlsched.tuning.tune import untimed
@@ -104,9 +103,11 @@ def compare(
         random = np.random.default_rng([long_trials, len(session.trials)])
         search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
         anchor, ranked = session.final(_LONG_FINALISTS)[2], session.ranked()
-    analyses = [analyse(replay(workload, record.trace), target) for record in ranked]
-    regrets = {
-        name: {k: v for k, v in ranking_quality(guide.predict(analyses)[0], log_seconds(ranked)).items() if "top" in k}
+    schedules = [replay(workload, record.trace) for record in ranked]
+    analyses = [analyse(schedule, target) for schedule in schedules]
+    # The search's own times drift by more than the cost models differ, so their picks are timed afresh too.
+    picks = {
+        name: [_checked(session, schedules[n]) for n in guide.predict(analyses)[0].argsort()[:8]]
         for name, guide in guides.items()
     }
     curves = {
@@ -114,12 +115,22 @@ def compare(
         for name, method in methods.items()
     }
     winners = {kernel.digest: kernel for own in curves.values() for curve in own for kernel, _ in curve}
+    winners |= {kernel.digest: kernel for own in picks.values() for kernel in own}
     shares = _shares(session, anchor, list(winners.values()))
     return {
         "share": {n: [[shares[kernel.digest] for kernel, _ in curve] for curve in own] for n, own in curves.items()},
         "seconds": {n: [[seconds for _, seconds in curve] for curve in own] for n, own in curves.items()},
-        "regret": regrets,
+        "regret": {
+            name: {f"top{k}_regret": 1 - max(shares[kernel.digest] for kernel in own[:k]) for k in (1, 8)}
+            for name, own in picks.items()
+        },
     }
+
+
+def _checked(session: Session, schedule: Schedule) -> Artifact:
+    if isinstance(built := session.checked(schedule), Failure):
+        raise Error(f"a stored kernel for {session.workload.name} failed ({built.kind}): {built.message}")
+    return built
 
 
 def _curve(
