@@ -106,6 +106,7 @@ def test_every_method_is_evaluated_and_a_rerun_only_reports(run, tmp_path, capsy
     assert (code, progress) == (0, "1 of 1: row_sum:m=10,n=90\n")
     for name in ("random", "evolution", "prior", "guided-evolution", "nearest", "imitation", "policy", "learned"):
         assert f"\n| {name} | " in report
+    assert "The long evolution's own winner reaches" in report
     assert "imitation" in (tmp_path / "e" / "curves.svg").read_text()
     assert evaluate() == (0, report, "")
     for more, remedy in [

@@ -31,6 +31,7 @@ from rlsched.tuning.tune import untimed
 Method = Callable[[], Strategy]  # Each search gets a new one.
 _IMITATION_EPOCHS, _LONG_FINALISTS, _LEADERS = 12, 8, 2
 _SIDE_BY_SIDE = 24  # kernels that are loaded at once
+_TIMINGS = 3  # for the figures. Each loads the kernels anew, as where their memory lands moves their times.
 
 
 class NearestStored:
@@ -116,8 +117,9 @@ def compare(
     }
     winners = {kernel.digest: kernel for own in curves.values() for curve in own for kernel, _ in curve}
     winners |= {kernel.digest: kernel for own in picks.values() for kernel in own}
-    shares = _shares(session, anchor, list(winners.values()))
+    shares = _shares(session, anchor, list((winners | {anchor.digest: anchor}).values()))
     return {
+        "long_share": shares[anchor.digest],
         "share": {n: [[shares[kernel.digest] for kernel, _ in curve] for curve in own] for n, own in curves.items()},
         "seconds": {n: [[seconds for _, seconds in curve] for curve in own] for n, own in curves.items()},
         "regret": {
@@ -168,10 +170,14 @@ def _speeds(
     # The rivals' own noise falls on a whole group, so each holds some of every method's kernels.
     for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
         group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *rivals)}
-        times = session.runner.compare(list(group.values()), session.workload, session.target, brief)
-        if isinstance(times, Failure):
-            raise Error(f"timing the winners for {session.workload.name} failed ({times.kind}): {times.message}")
-        seconds = dict(zip(group, times, strict=True))
+        timings = [_times(session, list(group.values()), brief) for _ in range(1 if brief else _TIMINGS)]
+        seconds = dict(zip(group, np.exp(np.log(timings).mean(0)).tolist(), strict=True))
         best = min(seconds[rival.digest] for rival in rivals)
         found |= {kernel.digest: best / seconds[kernel.digest] for kernel in kernels[first::groups]}
     return found
+
+
+def _times(session: Session, kernels: Sequence[Artifact], brief: bool) -> list[float]:
+    if isinstance(times := session.runner.compare(kernels, session.workload, session.target, brief), Failure):
+        raise Error(f"timing the winners for {session.workload.name} failed ({times.kind}): {times.message}")
+    return times

@@ -2,6 +2,7 @@
 
 import io
 import re
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ def tables(rows: Rows, budgets: Sequence[int]) -> str:
     return "\n\n".join([
         f"Share of the best known speed on {len(rows)} workloads, with its 95% interval, and the time to tune:",
         _table(["method", *(f"{trials} trials" for trials in budgets)], speeds),
+        f"The long evolution's own winner reaches {statistics.geometric_mean(row['long_share'] for row in rows):.0%}.",
         _table(["cost model", "top-1 regret", "top-8 regret"], regrets),
     ])  # fmt: skip
 
