@@ -11,6 +11,9 @@ from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
 _NOISE = 0.04  # of one timing, in log seconds
+# On an unfamiliar CPU the truth can lie anywhere between a learned guide and the analytic prior. This is how far
+# towards the prior it is expected, and the spread of that.
+_LEAN, _LEAN_SPREAD = 0.3, 0.7
 _MOST_MEASURED = 300  # that the correction learns from; its cost is cubic
 _MOST_FRESH = 1200
 
@@ -21,19 +24,22 @@ class Correction:
     def __init__(self, guide: Guide, analyses: Sequence[Analysis], measured: Sequence[float]) -> None:
         """The first analyses are those that were measured, in log seconds."""
         mean, doubt = guide.predict(analyses)
-        self.mean = mean.astype(np.float64) + 0.5 * doubt
+        gap = np.array([analysis.log_seconds for analysis in analyses]) - mean
+        self.mean = mean + 0.5 * doubt + _LEAN * gap
+        self._gap = _LEAN_SPREAD * (gap - gap.mean())
         summaries = np.array([analysis.profile() for analysis in analyses])
         self._points = summaries / (summaries.std(0) + 0.15)
         self._error = guide.error
         self._basis = np.zeros((0, len(analyses)))
-        self.variance = np.full(len(analyses), self._covariance(0)[0])
+        self.variance = 1.0 + self._error**2 + self._gap**2
         for n, log_seconds in enumerate(measured):
             self.observe(n, log_seconds)
 
     def _covariance(self, n: int) -> np.ndarray:
         distance = np.square(self._points - self._points[n]).sum(1)
+        alike = 0.6 * np.exp(-distance / 24) + 0.4 * np.exp(-distance / 4)
         # The constant is the machine's overall speed, which the guide cannot know.
-        return 1.0 + self._error**2 * (0.6 * np.exp(-distance / 24) + 0.4 * np.exp(-distance / 4))
+        return 1.0 + self._error**2 * alike + self._gap[n] * self._gap
 
     def observe(self, n: int, log_seconds: float) -> None:
         scale = np.sqrt(self.variance[n] + _NOISE**2)

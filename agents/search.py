@@ -14,6 +14,7 @@ from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 
 _PARENTS, _MUTATIONS = 4, 3
+_ANALYTIC_SHARE = 1 / 6
 _HOPELESS_AFTER = 8  # failures, with no success
 _IDLE_ROUNDS = 5
 
@@ -87,7 +88,11 @@ class GuidedSearch:
         # Each sample costs about the square of the decisions, and a large workload has many.
         budget = max(2, round(self._samples * min(1, (16 / max(1, len(start.candidate.decisions))) ** 2)))
         samples = max(budget // 4, 2) if pool.fresh else budget
-        pool.add(sample(start, [0.0, *np.linspace(0.6, 1.6, samples - 1)], self.guide.logits, random))
+        # A learned guide can be sure and wrong, so the analytic prior offers some of the samples.
+        analytic = round(samples * _ANALYTIC_SHARE) if type(self.guide) is not Guide else 0
+        for guide, own in ((self.guide, samples - analytic), (Guide(), analytic)):
+            if own:
+                pool.add(sample(start, [0.0, *np.linspace(0.6, 1.6, own - 1)], guide.logits, random))
         pool.add(hinted := [space.complete(choices) for choices in self._hints])
 
         parents = [space.complete(record.choices) for record in session.ranked()[: _PARENTS // 2] if record.choices]

@@ -221,3 +221,25 @@ def test_a_similar_shapes_winner_is_in_the_first_batch_and_never_again():
     strategy, session = GuidedSearch(Guide(), 4, [hint.choices]), ImaginedSession(start.space.workload)
     search(strategy, start, session, 8, np.random.default_rng(0))
     assert next(iter(session.trials)) == hint.schedule and len(session.trials) == 8
+
+
+class Contrary(Guide):
+    """Sure that whatever the analytic prior finds slow is fast."""
+
+    error = 0.1
+
+    def logits(self, states, moves):
+        return [-own for own in super().logits(states, moves)]
+
+    def predict(self, analyses):
+        mean, doubt = super().predict(analyses)
+        return -0.5 * mean, doubt
+
+
+def test_a_search_recovers_from_a_guide_that_is_sure_and_wrong():
+    workload, best = parse_spec("matmul:m=200,n=256,k=300"), []
+    for guide in (Contrary(), Guide()):
+        session = ImaginedSession(workload)
+        search(GuidedSearch(guide, 16), State.start(workload, TARGET), session, 16, np.random.default_rng(0))
+        best.append(session.ranked()[0].latency)
+    assert best[0] < 2 * best[1]
