@@ -15,6 +15,7 @@ from rlsched.space import Candidate
 
 _PARENTS, _MUTATIONS = 4, 3
 _ANALYTIC_SHARE = 1 / 6
+_SAMPLES_EACH = 18  # for one proposal. More take longer and pick no faster kernel.
 _HOPELESS_AFTER = 8  # failures, with no success
 _IDLE_ROUNDS = 5
 
@@ -86,7 +87,8 @@ class GuidedSearch:
         space, pool = start.space, self._pool
         pool.follow(session)
         # Each sample costs about the square of the decisions, and a large workload has many.
-        budget = max(2, round(self._samples * min(1, (16 / max(1, len(start.candidate.decisions))) ** 2)))
+        share = min(1, (16 / max(1, len(start.candidate.decisions))) ** 2)
+        budget = max(2, round(min(self._samples, _SAMPLES_EACH * count) * share))
         samples = max(budget // 4, 2) if pool.fresh else budget
         # A learned guide can be sure and wrong, so the analytic prior offers some of the samples.
         analytic = round(samples * _ANALYTIC_SHARE) if type(self.guide) is not Guide else 0
