@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
+.PHONY: install demo test lint pytest fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
 .PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-train gpu-race
 
 install: $(VENV)/installed
@@ -16,10 +16,15 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
+	$(MAKE) --jobs 2 lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	$(BIN)/pytest -q
 
 fuzz: install
