@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 from rlsched import targets
@@ -12,7 +13,7 @@ from rlsched.measure.session import Session
 from rlsched.schedule import Schedule, split
 from rlsched.workloads.specs import parse_spec
 
-WORKLOAD = parse_spec("row_sum:m=64,n=64")
+WORKLOAD = parse_spec("row_sum:m=1024,n=64")
 
 
 class Machine:
@@ -33,11 +34,25 @@ class Machine:
         return self.failure or [self.run(artifact) for artifact in artifacts]
 
 
+class Noisy(Machine):
+    """Every kernel takes a second, and each timing is off by about 6%."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def run(self, *_):
+        return float(np.exp(self.random.normal(0, 0.06)))
+
+
+def tiled(*tiles):
+    return [(split(Schedule.of(WORKLOAD), "out0", "i", (None, n)), {}) for n in tiles]
+
+
 def times(machine, *tiles):
     """From a new session, which has only the store to go by."""
     with contextlib.closing(Records()) as records:
         session = Session(WORKLOAD, targets.resolve("cpu"), records, machine, machine)
-        measured = session.measure([(split(Schedule.of(WORKLOAD), "out0", "i", (None, n)), {}) for n in tiles])
+        measured = session.measure(tiled(*tiles))
         assert records.find(WORKLOAD, session.setting) == list(session.trials.values())
         return [record.latency for record in measured]
 
@@ -47,7 +62,7 @@ def test_drift_between_batches_is_taken_out(slowness):
     machine = Machine()
     assert times(machine, 10, 12) == [10, 12]
     machine.slowness = slowness
-    assert times(machine, 9, 11, 10, 60) == pytest.approx([9, 11, 10, 60 * slowness])
+    assert times(machine, 9, 11, 10, 60) == pytest.approx([9, 11, 10, 60])
 
 
 def test_a_failed_playoff_leaves_the_rough_times():
@@ -55,3 +70,31 @@ def test_a_failed_playoff_leaves_the_rough_times():
     times(machine, 10, 12)
     machine.slowness, machine.failure = 1.5, Failure("run crash", "")
     assert times(machine, 9, 11, 10) == [13.5, 16.5, 10]
+
+
+def test_luck_does_not_add_up_over_a_long_search():
+    drifts = []
+    for machine in map(Noisy, range(5)):
+        session = Session(WORKLOAD, targets.resolve("cpu"), None, machine, machine)
+        batches = [[r.latency for r in session.measure(tiled(*range(n, n + 16)))] for n in range(2, 162, 16)]
+        drifts.append(np.mean(batches[1:]) / np.mean(batches[0]))
+    assert np.mean(drifts) == pytest.approx(1, abs=0.1)
+
+
+def test_a_quick_kernel_whose_rough_timing_stalled_is_timed_again():
+    machine = Machine()
+    machine.slowness = 1e-6
+    times(machine, 10, 12)
+    machine.run = lambda artifact, *_: 500e-6
+    machine.compare = lambda artifacts, *_: [int(artifact.source) * 1e-6 for artifact in artifacts]
+    assert times(machine, 8, 9) == pytest.approx([8e-6, 9e-6])
+
+
+def test_the_fastest_kernel_wins_though_luck_put_several_ahead_of_it():
+    machine = Machine()
+    session = Session(WORKLOAD, targets.resolve("cpu"), None, machine, machine)
+    machine.compare = lambda artifacts, *_: [110.0 if a.source == "100" else machine.run(a) for a in artifacts]
+    session.measure(tiled(100, *range(109, 140)) + tiled(*range(104, 109)))
+    assert [record.latency for record in session.ranked()[:5]] == [104, 105, 106, 107, 108]
+    del machine.compare
+    assert session.final()[0].retimed == 100

@@ -4,7 +4,6 @@ import collections
 import hashlib
 import json
 import math
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from rlsched.backends.artifact import CODEGEN_VERSION, Artifact
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass, steps
+from rlsched.measure import playoff
 from rlsched.measure.builder import Builder, Constants
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.pool import Failure
@@ -28,8 +28,8 @@ from rlsched.targets import Target
 # A kernel this many times slower than the best is not worth timing well.
 _HOPELESS = 3.0
 _FINALISTS = 4
-# A playoff holds a batch's kernels that are within this ratio of the best, and the best few from before.
-_CONTENDS, _ANCHORS = 2.0, 2
+# The fastest so far play again, to lose their luck: a few with each batch, and up to a third of all before the final.
+_LEADERS, _MOST_LEADERS = 2, 16
 # Each entrant has its own scratch and constants. Kernels of a larger workload run long enough to be timed alone.
 _PLAYOFF_BYTES = 64 << 20
 # Threads take turns, as two measurements at once would spoil both.
@@ -120,7 +120,7 @@ class Session:
         """
         with _TURN:
             fresh = list(dict.fromkeys(schedule for schedule, _ in candidates if not self.known(schedule)))
-            earlier, anchors = len(self.trials), self.ranked()[:_ANCHORS]
+            earlier = list(self.trials.values())
             has_playoff = len(fresh) > 1 and self._can_play_off
             if fresh:
                 self.runner.prepare(self.workload, self.target)
@@ -136,9 +136,10 @@ class Session:
                     progress()
                 results.append(record)
             self._announce([], 0)
-            if has_playoff and time.monotonic() < deadline:
-                self._play_off(list(self.trials.values())[earlier:], anchors, deadline)
-            kept = {record.code for record in self.ranked()[: 2 * _FINALISTS]}
+            batch = list(self.trials.values())[len(earlier) :]
+            if has_playoff and playoff.contenders(batch, earlier):
+                self._play_off(batch, earlier, _LEADERS, deadline)
+            kept = {r.code for r in (*self.ranked()[: 2 * _MOST_LEADERS], *playoff.yardsticks([*self.trials.values()]))}
             self._artifacts = {code: artifact for code, artifact in self._artifacts.items() if code in kept}
             return [self.trials[record.code] for record in results]
 
@@ -194,28 +195,26 @@ class Session:
         self._codes[trace] = code
         return self.trials[code]
 
-    def _play_off(self, batch: Sequence[Record], anchors: Sequence[Record], deadline: float) -> None:
+    def _play_off(self, batch: Sequence[Record], earlier: Sequence[Record], leaders: int, deadline: float) -> None:
         """Time a batch in turns with earlier kernels, and scale its times by how much those have drifted since."""
-        best = min((record.latency for record in self.trials.values() if record.latency), default=0)
-        entrants = [record for record in batch if record.latency and record.latency <= _CONTENDS * best]
-        if not entrants:
+        if time.monotonic() > deadline:
             return
-        if missing := [record for record in anchors if record.code not in self._artifacts]:
-            built = self._build([replay(self.workload, record.trace) for record in missing])
+        sticks = playoff.yardsticks(earlier)
+        again = list({record.code: record for record in (*sticks, *playoff.leaders(earlier, leaders))}.values())
+        if missing := [record for record in again if record.code not in self._artifacts]:
+            built = self._build_until([replay(self.workload, record.trace) for record in missing], deadline)
             # The digest says that this is the very code that passed the check.
-            self._artifacts |= {own.digest: own for own in built if isinstance(own, Artifact)}
-        anchors = [record for record in anchors if record.code in self._artifacts]
-        artifacts = [self._artifacts[record.code] for record in (*anchors, *entrants)]
-        if isinstance(times := self._compare(artifacts, True, deadline), Failure) or math.inf in times:
+            self._artifacts |= {own.digest: own for own in built.values() if isinstance(own, Artifact)}
+        sticks, again = ([record for record in own if record.code in self._artifacts] for own in (sticks, again))
+        if not (codes := [record.code for record in (*again, *playoff.contenders(batch, earlier))]):
             return
-        ratios = [(record.latency or now) / now for record, now in zip(anchors, times, strict=False)]
-        scale = statistics.geometric_mean(ratios or [1])
-        revised = [scale * math.sqrt(ratio / scale) * now for ratio, now in zip(ratios, times, strict=False)]
-        revised += [scale * now for now in times[len(anchors) :]]
-        for record, latency in zip((*anchors, *entrants), revised, strict=True):
-            self.trials[record.code] = record._replace(latency=latency)
+        times = self._compare([self._artifacts[code] for code in codes], True, deadline)
+        if isinstance(times, Failure) or math.inf in times:
+            return
+        for record in playoff.revised(batch, again, sticks, dict(zip(codes, times, strict=True))):
+            self.trials[record.code] = record
             if self.records:
-                self.records.revise(self.workload, self.setting, self.trials[record.code])
+                self.records.revise(self.workload, self.setting, record)
 
     def checked(self, schedule: Schedule) -> Artifact | Failure:
         """Build one kernel and, where the device is at hand, check it. Nothing is timed or recorded."""
@@ -233,6 +232,8 @@ class Session:
         Well past the deadline there is no final, and the fastest is returned with the search's own time.
         """
         with _TURN:
+            if self._can_play_off and (leaders := min(self.measured // 3, _MOST_LEADERS)) > finalists:
+                self._play_off([], list(self.trials.values()), leaders, deadline)
             deadline += _GRACE_SECONDS
             while ranked := self.ranked():
                 if time.monotonic() > deadline:
