@@ -98,3 +98,18 @@ def test_the_fastest_kernel_wins_though_luck_put_several_ahead_of_it():
     assert [record.latency for record in session.ranked()[:5]] == [104, 105, 106, 107, 108]
     del machine.compare
     assert session.final()[0].retimed == 100
+
+
+def test_a_stall_of_the_yardsticks_does_not_flatter_a_kernel_that_it_spared():
+    machine = Machine()
+    times(machine, 10, 12)
+    machine.compare = lambda artifacts, *_: [17.0 if artifact.source == "17" else 700.0 for artifact in artifacts]
+    assert times(machine, 17, 9, 10, 12) == pytest.approx([17, 9, 10, 12])
+
+
+def test_a_stall_in_the_first_batch_does_not_set_the_scale():
+    machine = Machine()
+    machine.slowness = 40
+    times(machine, 10, 12)
+    machine.slowness = 1
+    assert times(machine, 17, 9, 10, 12) == pytest.approx([17, 9, 10, 12])

@@ -1,6 +1,5 @@
 """Who takes part in a playoff, and how its times are made comparable with the stored ones."""
 
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +10,8 @@ _CONTENDS, _CLOSE = 2.0, 1.5
 _YARDSTICKS = 3
 # A kernel as quick as this always plays: that costs little, and one stall can multiply its rough time.
 _QUICK_SECONDS = 2e-3
+# Two times of one kernel that differ by this ratio are no drift. A thread was held up, and the shorter one is true.
+_STALL = 3.0
 
 
 def _within(ratio: float, records: Iterable[Record], everyone: Iterable[Record], seconds: float = 0) -> list[Record]:
@@ -38,6 +39,13 @@ def revised(
     batch: Sequence[Record], again: Sequence[Record], sticks: Sequence[Record], times: dict[str, float]
 ) -> list[Record]:
     """With the playoff's `times`, by code. They replace the batch's rough ones, and are averaged into the others."""
-    scale = statistics.geometric_mean([(record.latency or 0) / times[record.code] for record in sticks] or [1])
-    new = [r._replace(latency=scale * times.get(r.code, r.latency)) for r in batch if r.latency]
-    return new + [r._replace(latency=math.sqrt((r.latency or 0) * scale * times[r.code])) for r in again]
+    drifts = [(record.latency or 0) / times[record.code] for record in sticks]
+    scale = statistics.geometric_mean([drift for drift in drifts if 1 / _STALL < drift < _STALL] or [1])
+
+    def settled(record: Record, before: float, trust: float) -> Record:
+        now = scale * times[record.code] if record.code in times else before
+        stalled = not 1 / _STALL < now / before < _STALL
+        return record._replace(latency=min(before, now) if stalled else now * (before / now) ** trust)
+
+    new = [settled(record, scale * record.latency, 0) for record in batch if record.latency]
+    return new + [settled(record, record.latency, 0.5) for record in again if record.latency]
