@@ -241,7 +241,7 @@ class Session:
                         return ranked[0], replay(self.workload, ranked[0].trace), self._artifacts[ranked[0].code]
                     finalists = 1
                 # The search's times are lucky or unlucky by a few tenths at most. The last winner defends its place.
-                close = [r for r in ranked[:finalists] if (r.latency or 0) <= 1.5 * (ranked[0].latency or 0)]
+                close = playoff.leaders(ranked, finalists)
                 entrants = close + [record for record in ranked if record.retimed and record not in close]
                 schedules = [replay(self.workload, record.trace) for record in entrants]
                 if times := self._retime(entrants, schedules, deadline):
