@@ -1,7 +1,13 @@
 """Reading and writing the files that users keep."""
 
+import contextlib
+import fcntl
 import json
-import threading
+import os
+import re
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +22,88 @@ def make_folder(folder: Path) -> None:
         raise Error(f"cannot make the folder {folder}: {error.strerror}; choose another with --out") from error
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """The file is either as it was or complete, whenever the process dies."""
-    partial = path.parent / f".{path.name}.{threading.get_native_id()}"
-    try:
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Make a command's `--out`, and refuse it to any other command meanwhile. The lock ends with its process."""
+    make_folder(folder)
+    with contextlib.ExitStack() as stack:
         try:
-            partial.write_bytes(data)
-            partial.replace(path)
+            lock = stack.enter_context(open(folder / ".lock", "ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another command is writing to {folder}; wait for it, or choose another --out") from None
+        except OSError as error:
+            raise Error(f"cannot write in {folder}: {error.strerror}; choose another folder with --out") from error
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # Closing is not enough while a forked child has the file.
+        yield
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """After a kill or a power cut, the file is either as it was or complete.
+
+    A file that it replaces keeps its mode and owner, and a symbolic link stays one.
+    """
+    real = Path(os.path.realpath(path))
+    partial = real.parent / f".rlsched-{secrets.token_hex(6)}"
+    try:
+        old = real.stat() if os.path.lexists(real) else None
+        if old and not (stat.S_ISREG(old.st_mode) and os.access(real, os.W_OK)):
+            raise Error(f"cannot write {path}: it is read-only, or not a plain file; choose another name")
+        try:
+            # Private until it has the old mode: whoever opens it before then could go on reading.
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb") as file:
+                if old:
+                    _copy_permissions(old, file.fileno())
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(real)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}; choose a folder that exists and has room") from error
+    # This makes the new name last. Some file systems cannot sync a folder.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(real.parent, os.O_RDONLY))
+        os.fsync(folder)
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.fchown(descriptor, owner, group)
+    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def check_overwrite(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """Refuse a path that holds anything but an empty file or an earlier `kind`, such as "rlsched kernel"."""
+    try:
+        if not path.exists() or (path.is_file() and (not path.stat().st_size or is_of_kind(path))):
+            return
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}; choose another name") from error
+    raise Error(f"cannot write {path}: it exists and is not an {kind}; move it, or choose another name")
+
+
+def starts_with(pattern: str) -> Callable[[Path], bool]:
+    """For `check_overwrite`: whether a regular expression matches at the start of a file."""
+
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern.encode(), file.read(4096), re.DOTALL) is not None
+
+    return matches
+
+
+def check_versioned_overwrite(path: Path, kind: str) -> None:
+    """Only the start is read, so a file of that kind may be large, or cut short."""
+    check_overwrite(path, kind, starts_with(rf'\s*\{{\s*"format":\s*"{kind}"'))
+
+
+def write_versioned(path: Path, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    """Write what `read_versioned` reads, but never over a file of another kind."""
+    check_versioned_overwrite(path, kind)
+    write_whole(path, json.dumps({"format": kind, "version": version, **fields}).encode())
 
 
 def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
