@@ -100,10 +100,11 @@ gpu-tests: gpu-ready
 # process, so it is given the interpreter itself and no wrapper script.
 gpu-sanitize: gpu-ready
 	for tool in memcheck racecheck; do \
-		$(GPU_RUN) 200 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+		$(GPU_RUN) 200 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --launch-timeout 0 \
 			--target-processes application-only "$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
 			-m pytest -q tests/gpu/test_device.py -k stay_inside || exit 1; \
 	done 2>&1 | tee $(RESULTS)/sanitize.txt
+	test "$$(grep -c '^=========.* SUMMARY' $(RESULTS)/sanitize.txt)" = 2
 
 # The records are packed even if training is cut short.
 gpu-train: gpu-ready

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends import cpu, export
+from rlsched.backends import cpu, cuda, export
 from rlsched.backends.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.folding import Folder
@@ -98,7 +98,7 @@ class Kernel:
         with contextlib.ExitStack() as stack:
             if self._on_gpu:
                 stack.enter_context(arrays.stream())
-            if self._folder.positions:
+            if self._folder.positions and not (self._on_gpu and cuda.is_capturing()):
                 stack.enter_context(self._lock)
                 self._folder.refresh(self._executable, inputs, arrays, addresses)
             self._executable.run(addresses)

@@ -53,7 +53,7 @@ def ops() -> None:
 def doctor() -> None:
     """Build and check a small kernel on each kind of device, and say what is missing."""
     from rlsched.measure.records import home
-    from rlsched.targets.cuda import device_count, driver_version, install_advice
+    from rlsched.targets.cuda import device_count, driver_version, install_advice, is_exclusive
 
     def works(target: str) -> str:
         kernel = rlsched.tune("row_sum:m=8,n=64", target=target, trials=0, strategy="random")
@@ -62,7 +62,12 @@ def doctor() -> None:
     def driver() -> str:
         if (version := driver_version()) is None:
             raise Error('no NVIDIA driver with a device was found; target="cuda:sm_90" still gives source')
-        return f"CUDA {version[0]}.{version[1]}, devices: {device_count()}"
+        notes = [
+            f"; cuda:{n} admits one process, so a program that holds tensors on it can tune only under MPS"
+            for n in range(device_count())
+            if is_exclusive(n)
+        ]
+        return f"CUDA {version[0]}.{version[1]}, devices: {device_count()}{''.join(notes)}"
 
     def cupy() -> str:
         try:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -83,8 +84,19 @@ class Worker:
             )
         self.connection = Connection(ours.detach())
         self.stop = weakref.finalize(self, _end, self.process, self._log, os.getpid())
+        self._alarm: threading.Timer | None = None
         _WORKERS.add(self)
         self._post(recipe)
+
+    def stop_after(self, seconds: float | None) -> None:
+        """Replaces any earlier such order. None withdraws it, though the worker may have stopped already."""
+        if alarm := self._alarm:
+            alarm.cancel()
+            alarm.join()
+        self._alarm = None if seconds is None else threading.Timer(seconds, self.stop)
+        if self._alarm:
+            self._alarm.daemon = True
+            self._alarm.start()
 
     def send(self, *request: Any) -> None:
         """Waits for the process to start first, so that no request's timeout pays for that."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlsched import backends
+from rlsched.backends import cuda
 from rlsched.backends.artifact import Artifact
 from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
@@ -18,6 +19,7 @@ from rlsched.ir.workload import Workload
 from rlsched.measure.check import Bench, inputs_and_answers
 from rlsched.measure.pool import Failure, Worker, check_options
 from rlsched.measure.timers import CpuTimer, CudaTimer
+from rlsched.measure.turns import turn_on
 from rlsched.targets import CpuTarget, Target
 
 AllocateHook = Callable[[Workload], Sequence[np.ndarray]]
@@ -29,6 +31,9 @@ _UNWANTED_SECONDS = 1  # to wait for an abandoned reference, before a new worker
 _ROUNDS, _BRIEF_ROUNDS = 5, 4
 # Training returns to the same workloads, so their arrays are kept up to this many bytes.
 _KEPT_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}
+# An idle GPU worker is stopped, since the user's model needs its memory. Builds may be under way after `prepare`.
+_IDLE_SECONDS, _IDLE_PREPARED_SECONDS = 5, 120
+_DEVICES_UNAVAILABLE = 46  # in cudaError_t
 
 
 class _Service:
@@ -44,34 +49,55 @@ class _Service:
     ) -> None:
         self.target, self.allocate, self.evaluate, self.cleanup = target, allocate, evaluate, cleanup
         self.benches: dict[str, Bench] = {}
+        self.data: tuple[list[np.ndarray], list[np.ndarray]] | None = None
         self.xp: Any = np
         if isinstance(target, CpuTarget):
             self.timer: CpuTimer | CudaTimer = CpuTimer(target)
         else:
             import cupy
 
-            cupy.cuda.Device(target.device).use()
-            self.stream = cupy.cuda.Stream(non_blocking=True).use()  # The default stream cannot be captured.
+            try:
+                cupy.cuda.Device(target.device).use()
+                self.stream = cupy.cuda.Stream(non_blocking=True).use()  # The default stream cannot be captured.
+            except RuntimeError as error:
+                if getattr(error, "status", None) != _DEVICES_UNAVAILABLE:
+                    raise
+                raise Error(
+                    f"{target} admits one process at a time and has one, but kernels are checked in a second; start "
+                    "CUDA's Multi-Process Service (MPS), or tune from a process that holds no CUDA tensors"
+                ) from error
             self.xp, self.timer = cupy, CudaTimer(flush_cache)
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
 
     def prepare(self, workload: Workload) -> None:
-        if (bench := self.benches.pop(workload.key, None)) is None:
+        """The host's part, which may go on during another process's turn on the device."""
+        self.workload, self.data = workload, None
+        if workload.key in self.benches:
+            return
+        if not self.allocate:
+            self.data = inputs_and_answers(workload)
+            return
+        given, shapes = list(self.allocate(workload)), [buffer.shape for buffer in workload.inputs]
+        if (found := list(map(np.shape, given))) != shapes:
+            raise Error(f"the allocate hook gave arrays of shapes {found}; it must give {shapes}")
+        inputs = [np.asarray(x, buffer.dtype) for x, buffer in zip(given, workload.inputs, strict=True)]
+        self.data = inputs, evaluate(workload, inputs)
+
+    def place(self) -> None:
+        """Put the prepared workload's arrays on the device."""
+        key = self.workload.key
+        if self.data:
             while sum(kept.nbytes for kept in self.benches.values()) > _KEPT_BYTES[self.target.kind]:
                 del self.benches[next(iter(self.benches))]
-            if self.allocate:
-                given, shapes = list(self.allocate(workload)), [buffer.shape for buffer in workload.inputs]
-                if (found := list(map(np.shape, given))) != shapes:
-                    raise Error(f"the allocate hook gave arrays of shapes {found}; it must give {shapes}")
-                inputs = [np.asarray(x, buffer.dtype) for x, buffer in zip(given, workload.inputs, strict=True)]
-                bench = Bench(workload, inputs, evaluate(workload, inputs), self.xp)
-            else:
-                bench = Bench(workload, *inputs_and_answers(workload), self.xp)
+            self.benches[key], self.data = Bench(self.workload, *self.data, self.xp), None
             if self.xp is not np:
-                bench.why_wrong()  # CuPy takes seconds to compile the check's own kernels: no candidate pays for that.
-        self.bench = self.benches[workload.key] = bench
+                # CuPy takes seconds to compile the check's own kernels: no candidate pays for that.
+                self.benches[key].why_wrong()
+        self.bench = self.benches[key] = self.benches.pop(key)
+        if self.xp is not np:
+            self.xp.get_default_memory_pool().free_all_blocks()
 
     def _load(self, artifact: Artifact) -> Callable[[], None]:
         """Runs it once, on poisoned memory."""
@@ -80,6 +106,8 @@ class _Service:
         executable.setup(self.bench.addresses)
         executable.run(self.bench.addresses)
         executable.poisons = False
+        if isinstance(executable, cuda.Executable):
+            return executable.for_timing(self.bench.addresses)
         return functools.partial(executable.run, self.bench.addresses)
 
     def _time(self, run: Callable[[], None], cutoff: float) -> float:
@@ -150,18 +178,25 @@ class Runner:
         backends.require_device(target)
         if self.flush_cache and isinstance(target, CpuTarget):
             raise Error("flush_cache is for GPUs; on a CPU, flush in an evaluate hook")
+        self._stop_when_idle(None)
         if self._worker is None or not self._worker.is_alive or target != self._target:
             self.close()
             # Pinned threads never share a core, and no BLAS pool is left spinning beside them.
             pinned = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores", "OPENBLAS_NUM_THREADS": "1"}
             make = functools.partial(_Service, target, self.flush_cache, *self.hooks)
             self._worker, self._target = Worker("run", make, pinned if target.kind == "cpu" else {}), target
+        self._stop_when_idle(_IDLE_PREPARED_SECONDS)
         return self._worker
+
+    def _stop_when_idle(self, seconds: float | None) -> None:
+        if self._worker and not isinstance(self._target, CpuTarget):
+            self._worker.stop_after(seconds)
 
     def prepare(self, workload: Workload, target: Target) -> Worker:
         """Have the reference computed, without waiting for it: builds can go on meanwhile."""
         with self._in_step():
-            if self._worker and self._is_preparing and self._workload != workload.key:
+            self._stop_when_idle(None)
+            if self._worker and self._worker.is_alive and self._is_preparing and self._workload != workload.key:
                 self._answer(self._worker, _UNWANTED_SECONDS)
                 self._is_preparing = False
             worker = self.warm_up(target)
@@ -180,10 +215,8 @@ class Runner:
             raise
 
     def _finish_preparing(self, worker: Worker) -> None:
-        if self._is_preparing:
-            self._is_preparing = False
-            if failure := self._answer(worker, _REFERENCE_SECONDS):
-                raise Error(f"the inputs and the reference result could not be made: {failure.message}")
+        if failure := self._answer(worker, _REFERENCE_SECONDS):
+            raise Error(f"the inputs and the reference result could not be made: {failure.message}")
 
     def _answer(self, worker: Worker, timeout: float) -> Any:
         if isinstance(answer := worker.receive(timeout), Failure):
@@ -193,9 +226,18 @@ class Runner:
     def _ask(self, workload: Workload, target: Target, timeout: float, *request: Any) -> Any:
         worker = self.prepare(workload, target)
         with self._in_step():
-            self._finish_preparing(worker)
-            worker.send(*request)
-            return self._answer(worker, timeout)
+            self._stop_when_idle(None)
+            is_new, self._is_preparing = self._is_preparing, False
+            if is_new:
+                self._finish_preparing(worker)
+            with contextlib.nullcontext() if isinstance(target, CpuTarget) else turn_on(target):
+                if is_new:
+                    worker.send("place")
+                    self._finish_preparing(worker)
+                worker.send(*request)
+                answer = self._answer(worker, timeout)
+            self._stop_when_idle(_IDLE_SECONDS)
+            return answer
 
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
         return self._ask(workload, target, self.timeout, "measure", artifact, None)
@@ -221,5 +263,6 @@ class Runner:
 
     def close(self) -> None:
         if self._worker:
+            self._worker.stop_after(None)
             self._worker.stop()
         self._worker, self._workload, self._is_preparing = None, None, False

@@ -92,7 +92,7 @@ class CudaTimer:
             stream.synchronize()
             return [cuda.get_elapsed_time(start, end) / 1e3 / calls for start, end in marks]
 
-        (first,) = samples(1, 1)
+        first = min(samples(1, 3))  # A stall of the host between two launches counts as the kernel's time.
         if first > max(cutoff, self._SAMPLE_SECONDS):
             return [first]
         calls = 1 if self._flush is not None else min(self._MOST_CALLS, max(1, round(self._SAMPLE_SECONDS / first)))

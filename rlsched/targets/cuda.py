@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "sm_100": (148, 2048, 32, 227),
     "sm_120": (170, 1536, 24, 99),
 }
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # in the driver's CUdevice_attribute and CUcomputemode
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,15 @@ def cuda_target(option: str) -> CudaTarget:
     return _describe(number)
 
 
-def _ask_driver(function: str) -> int:
+def _ask_driver(function: str, *arguments: int) -> int:
     """Asks the driver itself, so that finding no GPU needs neither CuPy nor torch. 0 if there is no answer."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
     answer = ctypes.c_int()
-    return answer.value if driver.cuInit(0) == 0 and getattr(driver, function)(ctypes.byref(answer)) == 0 else 0
+    failed = driver.cuInit(0) or getattr(driver, function)(ctypes.byref(answer), *arguments)
+    return 0 if failed else answer.value
 
 
 @functools.cache
@@ -94,6 +96,11 @@ def driver_version() -> tuple[int, int] | None:
     """The latest CUDA that the driver runs."""
     version = _ask_driver("cuDriverGetVersion")
     return (version // 1000, version % 1000 // 10) if version else None
+
+
+def is_exclusive(number: int) -> bool:
+    """Whether a device's compute mode admits only one process."""
+    return _ask_driver("cuDeviceGetAttribute", _COMPUTE_MODE, number) == _EXCLUSIVE_PROCESS
 
 
 def install_advice() -> str:

@@ -1,11 +1,14 @@
 """What needs a real GPU. `make gpu-check` runs these."""
 
+import copy
 import dataclasses
+import gc
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import rlsched
 from rlsched import backends, targets
@@ -98,19 +101,23 @@ def test_torch_tensors_views_constants_and_streams(tmp_path):
 
 
 @torch.no_grad()
-def test_a_kernel_with_scratch_in_a_captured_graph():
-    x = torch.randn(1024, 1024, device="cuda")
-    kernel = rlsched.tune(torch.linalg.vector_norm, (x,), trials=0)
-    assert len(kernel.schedule.roots()) > 1
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        kernel(x)
-    with torch.cuda.graph(graph, stream=stream):
-        y = kernel(x)
+def test_a_captured_graph_has_its_own_scratch_sees_new_weights_and_outlives_its_kernels():
+    def fn(x, w):
+        return torch.linalg.vector_norm(x * w.sum(0))
+
+    x, w = torch.randn(1024, 1024, device="cuda"), torch.randn(8, 1024, device="cuda")
+    kernels = [rlsched.tune(fn, (x, w), trials=0, constants=(1,)) for _ in range(2)]
+    assert kernels[0].schedule.folded() and len(kernels[0].schedule.roots()) > 2
+    kernels[0](x, w)  # The other's first call is captured.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [kernel(x, w) for kernel in kernels]
+    assert close(kernels[1](x, w), fn(x, w))
+    del kernels
+    gc.collect()
     x.mul_(3)
+    w.add_(1)
     graph.replay()
-    assert close(y, torch.linalg.vector_norm(x))
+    assert all(close(y, fn(x, w)) for y in results)
 
 
 def test_shared_memory_above_48_kib():
@@ -159,12 +166,33 @@ def test_only_the_guilty_kernel_fails(fault, kind):
     assert isinstance(after, float)
 
 
-def test_a_whole_model_through_torch_compile():
-    layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(2), torch.nn.Linear(36, 16)]
-    model = torch.nn.Sequential(*layers, torch.nn.LayerNorm(16)).cuda().eval()
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@torch.no_grad()
+def test_a_whole_model_under_tf32_and_in_a_captured_graph(precision, request):
+    layers = [nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Flatten(2), nn.Linear(256, 64), nn.LayerNorm(64)]
+    model, x = nn.Sequential(*layers).cuda().eval(), torch.randn(4, 64, 18, 18, device="cuda")
+    torch.compiler.reset()
+    torch.set_float32_matmul_precision(precision)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     # By reference, as a checkout that is not installed has no entry point.
     fast = torch.compile(model, backend=backend, options={"trials": 0})
-    with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
-        for x in torch.randn(3, 2, 3, 8, 8, device="cuda"):
-            torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=0)
+    for _ in range(3):
+        assert close(fast(x.normal_()), copy.deepcopy(model).double()(x.double()))
     assert len(rlsched.report().rows) == 3 and not rlsched.report().left
+    assert torch.get_float32_matmul_precision() == precision and torch.backends.cudnn.allow_tf32
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    model[1].running_var.mul_(4)
+    x.normal_()
+    graph.replay()
+    assert close(y, model.double()(x.double()))
+
+
+@torch.no_grad()
+def test_a_models_kernels_are_timed_beside_pytorchs_by_the_devices_clock():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU()).cuda(), torch.randn(8, 64, device="cuda")
+    torch.compiler.reset()
+    fast = torch.compile(model, backend=backend, options={"trials": 2})
+    assert all(close(fast(x), model(x)) for _ in range(2))
+    (row,) = rlsched.report().rows
+    assert row.before > 0 and row.after > 0

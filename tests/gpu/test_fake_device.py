@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,9 @@ import pytest
 import rlsched
 from rlsched import Builder, Error, Graph, Kernel, Runner, backends, targets
 from rlsched.backends.artifact import Artifact, Launch
-from rlsched.measure import workers
+from rlsched.backends.cuda import CALLERS_ALLOCATOR
+from rlsched.cli.inspect import doctor
+from rlsched.measure import turns, workers
 from rlsched.schedule import Schedule
 from rlsched.targets import cuda
 
@@ -24,6 +28,8 @@ from .schedules import LARGE_TILE, guided
 
 FAKE = Path(__file__).parent / "fake"
 GPU = dataclasses.replace(targets.resolve("cuda:sm_90"), model="fake", device=0)
+
+DRIVER = {"cuDeviceGetCount": 2, "cuDriverGetVersion": 12080, "cuDeviceGetAttribute": 3}
 
 g = Graph()
 a, b = g.input((1024,)), g.input((1024,))
@@ -55,7 +61,7 @@ def cupy(monkeypatch):
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.syspath_prepend(FAKE)
-    monkeypatch.setattr(cuda, "_ask_driver", {"cuDeviceGetCount": 2, "cuDriverGetVersion": 12080}.get)
+    monkeypatch.setattr(cuda, "_ask_driver", lambda function, *_: DRIVER[function])
     for cached in (cuda.device_count, cuda._describe):
         cached.cache_clear()
     yield module
@@ -172,6 +178,72 @@ def test_a_captured_graph_keeps_its_scratch(cupy):
     graph.launch(stream)
     assert (arrays[2] == 3).all()
     assert not later._block.any()
+
+
+def test_a_capture_that_forbids_allocating_takes_the_callers_memory_without_a_warm_up(cupy):
+    arrays, graphs_pool = [cupy.asarray(np.full(1024, value, np.float32)) for value in (1, 2, 0)], []
+
+    def allocate(nbytes):
+        graphs_pool.append(block := np.zeros(nbytes, np.uint8))
+        return block.ctypes.data, block
+
+    stream, token = cupy.cuda.Stream(non_blocking=True).use(), CALLERS_ALLOCATOR.set(allocate)
+    stream.begin_capture(is_relaxed=False)
+    for own in (STAGED, PACKED):
+        backends.load(own, GPU).run([array.data.ptr for array in arrays])
+    CALLERS_ALLOCATOR.reset(token)
+    stream.end_capture().launch(stream)
+    assert (arrays[2] == 3).all()
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_replay_sees_new_constants_and_outlives_its_kernel(cupy, is_warm):
+    kernel, stream = Kernel(Schedule.of(ADD), GPU, PACKED, None), cupy.cuda.Stream(non_blocking=True).use()
+    x, w = (cupy.asarray(np.full(1024, value, np.float32)) for value in (1, 2))
+    if is_warm:
+        kernel(x, w)
+    stream.begin_capture()
+    y = kernel(x, w)
+    graph = stream.end_capture()
+    assert (kernel(x, w) == 3).all()
+    del kernel
+    gc.collect()
+    w[:] = 5
+    graph.launch(stream)
+    stream.synchronize()
+    assert (y == 6).all()
+
+
+def test_one_stall_of_the_host_is_not_taken_for_the_kernels_time(runner, monkeypatch):
+    monkeypatch.setenv("FAKE_CUPY", "stalls")
+    assert runner.run(GOOD, ADD, GPU, cutoff=1e-4) == pytest.approx(20e-6)
+
+
+def test_an_idle_worker_ends_and_the_next_kernel_gets_a_new_one(runner, monkeypatch):
+    monkeypatch.setattr("rlsched.measure.runner._IDLE_SECONDS", 0.01)
+    first = runner.warm_up(GPU).process
+    assert runner.check(GOOD, ADD, GPU) is None
+    first.wait(30)
+    assert runner.run(GOOD, ADD, GPU) == pytest.approx(20e-6)
+
+
+def test_a_kernel_waits_while_another_process_has_the_device(runner):
+    assert runner.check(GOOD, ADD, GPU) is None
+    waiting = threading.Thread(target=runner.check, args=(GOOD, ADD, GPU))
+    with turns.turn_on(GPU):
+        waiting.start()
+        waiting.join(0.5)
+        assert waiting.is_alive()
+    waiting.join(30)
+    assert not waiting.is_alive()
+
+
+def test_a_device_that_admits_one_process_says_so(cupy, runner, monkeypatch, capsys):
+    monkeypatch.setenv("FAKE_CUPY", "taken")
+    with pytest.raises(Error, match=r"admits one process.*MPS"):
+        runner.check(GOOD, ADD, GPU)
+    doctor()
+    assert "cuda:1 admits one process" in capsys.readouterr().out
 
 
 def test_a_kernel_takes_cupy_arrays_and_aligns_views_and_refuses_host_arrays(cupy):

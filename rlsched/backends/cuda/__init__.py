@@ -1,6 +1,8 @@
 """The CUDA back end: C++ compiled by NVRTC, and loaded and launched by CuPy."""
 
-from collections.abc import Sequence
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,13 @@ from rlsched.targets import CudaTarget
 ALIGNMENT = 16
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in the driver's CUfunction_attribute
 
+# Given a size in bytes, returns an address and the object that owns that memory.
+Allocator = Callable[[int], tuple[int, Any]]
+# A caller's own allocator, to be used in place of CuPy's pool. It must keep a captured graph's memory for that graph.
+CALLERS_ALLOCATOR = contextvars.ContextVar[Allocator | None]("allocator", default=None)
+# A captured graph holds bare addresses of code and memory, and nothing tells when it is dropped.
+_CAPTURED: dict[Any, dict[int, list[tuple[int, Any]]]] = {}
+
 
 def build(program: Program, target: CudaTarget) -> Artifact:
     """For a device that is absent, source only."""
@@ -23,10 +32,18 @@ def build(program: Program, target: CudaTarget) -> Artifact:
     return Artifact(source, binary, folded, scratch, launches, log)
 
 
+def is_capturing() -> bool:
+    """Whether work on CuPy's current stream is being recorded into a CUDA graph, in place of being run."""
+    import cupy
+
+    return cupy.cuda.get_current_stream().is_capturing()
+
+
 class Executable:
     """A loaded artifact. Both methods take the addresses of the inputs and then the outputs.
 
-    They launch on CuPy's current device and stream, and do not wait.
+    They launch on CuPy's current device and stream, and do not wait. A captured `run` folds the constants anew at
+    each replay, since no Python runs then that could notice a change to them.
     """
 
     def __init__(self, artifact: Artifact, target: CudaTarget) -> None:
@@ -43,40 +60,44 @@ class Executable:
                 if shared_bytes:
                     cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
                 self._launches[is_setup].append((function, grid, block, shared_bytes, arguments))
-        self._folded: list[Any] = []
-        self._captured: dict[int, list[Any]] = {}
+        self._folded: list[tuple[int, Any]] = []
         self.poisons = False
 
-    def _allocate(self, nbytes: int) -> Any:
-        memory = self._cupy.cuda.alloc(nbytes)
-        if self.poisons:
-            memory.memset_async(0xFF, nbytes, self._cupy.cuda.get_current_stream())
-        return memory
+    def _allocate(self, sizes: Sequence[int]) -> list[tuple[int, Any]]:
+        """Both allocators keep freed memory to its stream, so this is safe to drop once the launches are queued."""
+        if allocate := CALLERS_ALLOCATOR.get():
+            return list(map(allocate, sizes))
+        blocks = list(map(self._cupy.cuda.alloc, sizes))
+        for block, nbytes in zip(blocks, sizes, strict=True) if self.poisons else ():
+            block.memset_async(0xFF, nbytes, self._cupy.cuda.get_current_stream())
+        return [(block.ptr, block) for block in blocks]
 
-    def _scratch(self) -> list[Any]:
-        """CuPy's pool keeps freed memory to its stream, so this is safe to drop once the launches are queued.
-
-        A captured graph is launched later and anywhere, so its scratch stays with the executable.
-        """
-        sizes, stream = self._artifact.scratch, self._cupy.cuda.get_current_stream()
-        if not (sizes and stream.is_capturing()):
-            return [self._allocate(nbytes) for nbytes in sizes]
-        if stream.ptr not in self._captured:
-            self._captured[stream.ptr] = [self._allocate(nbytes) for nbytes in sizes]
-        return self._captured[stream.ptr]
-
-    def _launch(self, is_setup: bool, addresses: Sequence[int], folded: list[Any]) -> None:
-        scratch = self._scratch()
-        pointers = [*addresses, *(memory.ptr for memory in folded + scratch)]
+    def _launch(self, is_setup: bool, addresses: Sequence[int], memory: list[tuple[int, Any]]) -> None:
+        """`memory` is the folded buffers and then the scratch."""
+        pointers = [*addresses, *[address for address, _ in memory]]
         for function, grid, block, shared_bytes, arguments in self._launches[is_setup]:
             function(grid, block, tuple([np.uint64(pointers[n]) for n in arguments]), shared_mem=shared_bytes)
 
     def setup(self, addresses: Sequence[int]) -> None:
-        folded = [self._allocate(nbytes) for nbytes in self._artifact.folded]
-        if folded:
-            self._launch(True, addresses, folded)
-            self._cupy.cuda.get_current_stream().synchronize()  # Later calls may be on other streams.
-        self._folded = folded
+        if self._artifact.folded and not is_capturing():
+            folded = self._allocate(self._artifact.folded)
+            self._launch(True, addresses, folded + self._allocate(self._artifact.scratch))
+            # Other streams may still be reading the old buffers, and may be the next to read the new.
+            self._cupy.cuda.runtime.deviceSynchronize()
+            self._folded = folded
 
     def run(self, addresses: Sequence[int]) -> None:
-        self._launch(False, addresses, self._folded)
+        stream = self._cupy.cuda.get_current_stream()
+        if not stream.is_capturing():
+            return self._launch(False, addresses, self._folded + self._allocate(self._artifact.scratch))
+        sizes, kept = self._artifact.folded + self._artifact.scratch, _CAPTURED.setdefault(self._module, {})
+        if CALLERS_ALLOCATOR.get():
+            memory = self._allocate(sizes)
+        else:
+            memory = kept[stream.ptr] = kept.get(stream.ptr) or self._allocate(sizes)
+        self._launch(True, addresses, memory)
+        self._launch(False, addresses, memory)
+
+    def for_timing(self, addresses: Sequence[int]) -> Callable[[], None]:
+        """A call that launches what `run` does outside a graph, even when captured. It must outlive that graph."""
+        return functools.partial(self._launch, False, addresses, self._folded + self._allocate(self._artifact.scratch))

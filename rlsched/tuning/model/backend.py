@@ -29,6 +29,7 @@ from rlsched.tuning.model.pytorch import Tensors, fold
 from rlsched.tuning.model.report import Report
 from rlsched.tuning.model.tape import Tape, found_in
 from rlsched.tuning.tune import check_budget, target_for
+from rlsched.workloads.precision import full_precision
 
 # A later shape is compiled once it has come this often in a row, or this often in all.
 _IN_A_ROW, _IN_ALL = 3, 32
@@ -154,9 +155,10 @@ class _Dispatcher:
         began, model = time.monotonic(), self._model
         target = _target(model.options.target, arguments)
         self._on_gpu = target.kind == "cuda"
-        if self._on_gpu and _is_misaligned(arguments):
+        if self._on_gpu and (_is_misaligned(arguments) or torch.cuda.is_current_stream_capturing()):
             return self._graph.module.forward(*arguments)
-        result, tape = self._graph.record(arguments)
+        with full_precision():
+            result, tape = self._graph.record(arguments)
         try:
             plan = self._plan(tape, target, arguments, result) if isinstance(tape, Tape) else tape
         finally:
@@ -188,8 +190,9 @@ class _Dispatcher:
             return None
         plan = Plan(tape, groups, kernels, target)
         # Each kernel was checked alone. A graph that can be run twice is also checked whole, on the real inputs.
-        if all(op.is_pure for op in tape.ops) and not all(map(_agree, plan(arguments), result)):
-            return f"its result on these inputs differed from PyTorch's by more than {TOLERANCE:g} of the largest"
+        with full_precision():
+            if all(op.is_pure for op in tape.ops) and not all(map(_agree, plan(arguments), result)):
+                return f"its result on these inputs differed from PyTorch's by more than {TOLERANCE:g} of the largest"
         return plan
 
 

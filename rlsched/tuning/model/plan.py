@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rlsched import backends
+from rlsched.backends import cuda
 from rlsched.backends.arrays import torch_stream
 from rlsched.backends.artifact import Artifact, Place
 from rlsched.targets import Target
@@ -110,6 +111,8 @@ class Plan:
     def _binding(self, weights: list[torch.Tensor], tensors: Tensors) -> _Binding:
         """One for each set of weights, as layers or models of one class share a graph."""
         key = tuple([weight.data_ptr() for weight in weights])
+        if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
+            return self._bind(key, weights, tensors)
         with self._lock:
             if (binding := self._bindings.get(key)) is None or not binding.watch.is_current(weights):
                 binding = None

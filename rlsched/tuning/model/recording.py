@@ -32,7 +32,8 @@ def record(
         if isinstance(argument, torch.Tensor):
             # Arguments that share a storage now may not at the next call, so each gets one of its own on that memory.
             if StorageWeakRef(argument.untyped_storage()) in recorder.memories:
-                given[position] = torch.from_dlpack(argument.detach())
+                with torch.cuda.device_of(argument):  # DLPack exports only from the current device.
+                    given[position] = torch.from_dlpack(argument.detach())
             recorder.add_input(position, given[position], position in constants)
     for attribute in attributes:
         recorder.capture(attribute)

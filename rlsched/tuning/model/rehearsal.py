@@ -18,6 +18,7 @@ from rlsched.tuning.model.pytorch import Tensors, run_ops
 from rlsched.tuning.model.tape import Value
 
 _ROUNDS = 5  # after one that warms up
+_HEAD_START_CYCLES = 2_000_000  # about a millisecond
 
 
 def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, tuple[float, float]]:
@@ -38,15 +39,26 @@ def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Targ
         reads = {value: tensors[value] for value in group.reads}
         return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
 
-    def timed(run: Callable[[], None]) -> float:
-        start = time.perf_counter()
-        run()
-        if on_gpu:
-            torch.cuda.synchronize(str(target))
-        return time.perf_counter() - start
-
+    timed = _gpu_seconds if on_gpu else _cpu_seconds
     with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
         pairs = list(map(contenders, kernels))
         rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
     before, after = ([*map(statistics.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
     return dict(zip(kernels, zip(before, after, strict=True), strict=True))
+
+
+def _cpu_seconds(run: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _gpu_seconds(run: Callable[[], None]) -> float:
+    """The launches queue up behind a kernel that only waits, so the time that Python takes over them is left out."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

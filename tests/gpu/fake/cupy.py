@@ -1,15 +1,18 @@
 """As much of CuPy as rlsched uses, on host memory, with a simulated clock and errors that stick.
 
 Kernels are the Python functions in `KERNELS`, or those of a library from `emulator.as_library`. As on a device, a fault
-surfaces at a later call, and at every one after.
+surfaces at a later call, and at every one after. FAKE_CUPY in the environment is "taken" for a device that another
+process holds alone, or "stalls" for a host that is held up once between an event and a launch.
 """
 
 import contextlib
 import ctypes
 import math
+import os
 import tempfile
 import time
 import types
+import weakref
 
 import numpy as np
 from numpy import abs, argmin, isfinite, isnan, where  # noqa: F401
@@ -17,7 +20,8 @@ from numpy import abs, argmin, isfinite, isnan, where  # noqa: F401
 __version__ = "0.fake"
 SIZE = 1024
 LAUNCH_MILLISECONDS, FILL_MILLISECONDS = 0.02, 1.0
-_state = types.SimpleNamespace(is_broken=False, clock=0.0, capture=None, pool={})
+_state = types.SimpleNamespace(is_broken=False, clock=0.0, capture=None, is_relaxed=True, pool={})
+_state.stall = 50.0 * (os.environ.get("FAKE_CUPY") == "stalls")
 
 
 class CUDARuntimeError(RuntimeError):
@@ -75,7 +79,8 @@ KERNELS = {
 
 
 class Function:
-    def __init__(self, library, name):
+    def __init__(self, module, library, name):
+        self._module = weakref.ref(module)
         self._library, self._name, self._most_shared, self.ptr = library, name, 48 << 10, self
 
     def allow_shared(self, attribute, nbytes):
@@ -91,6 +96,7 @@ class Function:
 
         def work():
             _state.clock += LAUNCH_MILLISECONDS * math.prod(grid) ** 0.25
+            _state.is_broken |= self._module() is None  # Its code has been unloaded.
             _state.is_broken |= any(int(pointer) % 16 for pointer in args)
             if not self._library:
                 KERNELS[self._name](*map(_floats, args))
@@ -112,15 +118,17 @@ class Module:
                 self._library = ctypes.CDLL(file.name)
 
     def get_function(self, name):
-        return Function(self._library, name)
+        return Function(self, self._library, name)
 
 
 class Memory:
-    """Comes from a pool, with whatever its last user left in it."""
+    """Comes from the current stream's pool, with whatever its last user left in it."""
 
     def __init__(self, nbytes):
         _check()
-        self._free = _state.pool.setdefault(nbytes, [])
+        self._free = _state.pool.setdefault((_state.stream.ptr, nbytes), [])
+        if not (self._free or _state.is_relaxed):
+            raise CUDARuntimeError("cudaErrorStreamCaptureUnsupported: operation not permitted when capturing")
         self._block = self._free.pop() if self._free else np.zeros(nbytes, np.uint8)
         self.ptr = self._block.ctypes.data
 
@@ -135,6 +143,10 @@ class Device(contextlib.nullcontext):
     attributes = types.MappingProxyType({"L2CacheSize": 1 << 16, "MaxBlocksPerMultiprocessor": 24})
 
     def use(self):
+        if os.environ.get("FAKE_CUPY") == "taken":
+            error = CUDARuntimeError("cudaErrorDevicesUnavailable: CUDA-capable device(s) is/are busy or unavailable")
+            error.status = 46
+            raise error
         return self
 
 
@@ -148,22 +160,29 @@ class Stream:
 
     def synchronize(self):
         _check()
+        assert _state.capture is None, "a capture cannot wait"
 
-    def begin_capture(self):
+    def begin_capture(self, is_relaxed=True):
+        """PyTorch's captures are not relaxed, and so forbid cudaMalloc."""
         assert self._can_capture, "the default stream cannot be captured"
-        _state.capture = []
+        _state.capture, _state.is_relaxed = [], is_relaxed
 
     def is_capturing(self):
         return _state.capture is not None
 
     def end_capture(self):
-        captured, _state.capture = _state.capture, None
+        captured, _state.capture, _state.is_relaxed = _state.capture, None, True
         return types.SimpleNamespace(launch=lambda stream: [_enqueue(work) for work in captured])
 
 
 class Event:
     def record(self, stream):
         self.time = _state.clock
+        _state.clock, _state.stall = _state.clock + _state.stall, 0.0
+
+
+def get_default_memory_pool():
+    return types.SimpleNamespace(free_all_blocks=_state.pool.clear)
 
 
 def _properties(number):
@@ -188,7 +207,7 @@ cuda = types.SimpleNamespace(
     Stream=Stream,
     alloc=Memory,
     driver=types.SimpleNamespace(funcSetAttribute=Function.allow_shared),
-    runtime=types.SimpleNamespace(getDeviceProperties=_properties),
+    runtime=types.SimpleNamespace(getDeviceProperties=_properties, deviceSynchronize=_state.stream.synchronize),
     get_current_stream=lambda: _state.stream,
     get_elapsed_time=lambda start, end: end.time - start.time,
 )
