@@ -1,7 +1,6 @@
 """The builder: schedules to machine code, in worker processes."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,6 +14,7 @@ from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.pool import Failure, Worker, check_options, run_all
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
+from rlsched.targets.threads import process_count
 
 Constants = Mapping[str, np.ndarray]
 BuildHook = Callable[[Schedule, Target, Constants], Artifact]
@@ -58,14 +58,16 @@ class Builder:
         check_options("builder", timeout, build=build, export=export)
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise Error(f"a builder cannot have workers={workers!r}; give a whole number, 1 or more")
-        self.workers, self.timeout = workers or len(os.sched_getaffinity(0)), timeout
+        self.workers, self.timeout = workers or process_count(), timeout
         self.hooks = (build, export)
         self._pool: list[Worker] = []
         # What the oldest workers can import, and the passes whose modules they have imported.
         self._path, self._passes = list(sys.path), ""
 
     def _start(self) -> Worker:
-        return Worker("build", functools.partial(_Service, *self.hooks), {"OPENBLAS_NUM_THREADS": "1"})
+        # Unbound, or a hook that imports torch would pin every worker to the same core.
+        environment = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "false"}
+        return Worker("build", functools.partial(_Service, *self.hooks), environment)
 
     def warm_up(self, count: int) -> None:
         """Start enough workers for `count` builds at once, without waiting for them."""

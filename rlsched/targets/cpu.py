@@ -1,13 +1,13 @@
 """CPUs: vector width, registers, caches and cores, read from the host."""
 
 import functools
-import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from rlsched.errors import Error, suggest
+from rlsched.targets.threads import SYSFS, thread_count, usable_cpus
 
 # Name: architecture, LLVM's CPU name, float32 lanes, vector registers.
 INSTRUCTION_SETS = {
@@ -16,7 +16,6 @@ INSTRUCTION_SETS = {
     "sse": ("x86_64", "x86-64", 4, 16),
     "neon": ("aarch64", "generic", 4, 32),
 }
-_SYSFS = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class CpuTarget:
 
 def cpu_target(options: str) -> CpuTarget:
     """The host, narrowed by options such as "avx2,threads=1"."""
-    target = host = _host()
+    target = host = replace(_host(), threads=thread_count())
     for option in filter(None, options.split(",")):
         if option in INSTRUCTION_SETS:
             arch, llvm_cpu, lanes, _ = INSTRUCTION_SETS[option]
@@ -66,7 +65,7 @@ def cpu_target(options: str) -> CpuTarget:
                 runnable = host.triple.startswith(arch) and lanes <= host.lanes
                 target = replace(target, isa=option, llvm_cpu=llvm_cpu, llvm_features="", runnable=runnable)
         elif option.startswith("threads="):
-            count, most = option.removeprefix("threads="), len(os.sched_getaffinity(0))
+            count, most = option.removeprefix("threads="), len(usable_cpus())
             if not count.isdecimal() or not 1 <= int(count) <= most:
                 raise Error(f"{option} is not possible here; give a whole number from 1 to {most}")
             target = replace(target, threads=int(count))
@@ -88,20 +87,12 @@ def _host() -> CpuTarget:
         isa = "avx512" if features["avx512vl"] else "avx2" if features["avx2"] and features["fma"] else "sse"
     info = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
     model = next((value.strip() for name, _, value in info if name.strip() in ("model name", "CPU part")), "unknown")
-    return CpuTarget(model, isa, llvm.get_host_cpu_name(), features.flatten(), _caches(), _cores())
+    return CpuTarget(model, isa, llvm.get_host_cpu_name(), features.flatten(), _caches(), threads=1)
 
 
 def _caches() -> tuple[int, int, int]:
     sizes = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}  # Some virtual machines list no caches.
-    for size in _SYSFS.glob("cpu0/cache/index*/size"):
+    for size in SYSFS.glob("cpu0/cache/index*/size"):
         if (size.parent / "type").read_text().strip() != "Instruction":
             sizes[int((size.parent / "level").read_text())] = int(size.read_text().strip().rstrip("K")) << 10
     return sizes[1], sizes[2], sizes[3]
-
-
-def _cores() -> int:
-    """Physical cores that this process may use, since two threads on one core share its FMA units."""
-    siblings = {cpu: _SYSFS / f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)}
-    cores = len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, int(asked)) if asked.isdecimal() and int(asked) > 0 else cores
