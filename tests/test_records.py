@@ -95,8 +95,9 @@ def test_whatever_a_time_depends_on_is_in_the_key(store, monkeypatch):
     assert [store.find(matmul(), setting_of(target)) for target in others] == [[]] * 4
     assert store.find(matmul("float64"), setting_of(sm_90)) == []
     assert store.find(matmul().with_constants([1]), setting_of(sm_90)) == []
-    monkeypatch.setattr(session, "CODEGEN_VERSION", session.CODEGEN_VERSION + 1)
+    monkeypatch.setitem(session.CODEGEN_VERSIONS, "cpu", session.CODEGEN_VERSIONS["cpu"] + 1)
     assert store.find(matmul(), setting_of(CPU)) == []
+    assert store.find(matmul(), setting_of(sm_90))
 
 
 def test_eight_processes_make_and_share_one_store():

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Part of every record's key. Raise it with any change that makes the same schedule run at another speed.
-CODEGEN_VERSION = 1
+# Part of every record's key. Raise one with any change that makes the same schedule run at another speed.
+CODEGEN_VERSIONS = {"cpu": 1, "cuda": 1}
 
 
 class Launch(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from rlsched import targets
-from rlsched.backends.artifact import CODEGEN_VERSION, Artifact
+from rlsched.backends.artifact import CODEGEN_VERSIONS, Artifact
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
@@ -155,7 +155,7 @@ def _reserve(station: type[Station], options: bytes) -> list[_Seat]:
     for seat, greeting in zip(seats, greetings, strict=True):
         try:
             version, machine, cores = ray.get(greeting, timeout=0.1)
-            if version != CODEGEN_VERSION:
+            if version != CODEGEN_VERSIONS:
                 raise Error("a node has another version of rlsched")
         except (Error, ray.exceptions.RayError) as error:
             is_taken = isinstance(error, ray.exceptions.GetTimeoutError)

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from rlsched.backends.artifact import CODEGEN_VERSION, Artifact
+from rlsched.backends.artifact import CODEGEN_VERSIONS, Artifact
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass, steps
@@ -39,7 +39,7 @@ _GRACE_SECONDS = 0.5  # past a deadline, in which the final may still start a tu
 
 def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
     """The part of a record's key beside the workload. `extras` are the user's passes and hooks."""
-    setting = f"{target.key}|codegen {CODEGEN_VERSION}"
+    setting = f"{target.key}|codegen {CODEGEN_VERSIONS[target.kind]}"
     if not any(extra is not None for extra in extras):
         return setting
     try:

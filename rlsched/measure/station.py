@@ -1,16 +1,16 @@
 """What runs on a cluster's node: the usual builder and runner, with their own workers, behind one Ray actor."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
 
 from rlsched import targets
-from rlsched.backends.artifact import CODEGEN_VERSION
+from rlsched.backends.artifact import CODEGEN_VERSIONS
 from rlsched.errors import Error
 from rlsched.measure.builder import Builder
 from rlsched.measure.runner import Runner
 from rlsched.targets import Target
+from rlsched.targets.threads import usable_cpus
 
 
 class Station:
@@ -19,11 +19,11 @@ class Station:
     def __init__(self, options: bytes, workers: int) -> None:
         self._options, self._workers = options, workers
 
-    def start(self) -> tuple[int, str, set[int]]:
-        """The code generator's version, which machine this is, and the cores that it may use."""
+    def start(self) -> tuple[dict[str, int], str, frozenset[int]]:
+        """The code generators' versions, which machine this is, and the cores that it may use."""
         building, running = pickle.loads(self._options)
         self._tools = {"builder": Builder(workers=self._workers, **building), "runner": Runner(**running)}
-        return CODEGEN_VERSION, Path("/proc/sys/kernel/random/boot_id").read_text(), os.sched_getaffinity(0)
+        return CODEGEN_VERSIONS, Path("/proc/sys/kernel/random/boot_id").read_text(), usable_cpus()
 
     def resolve(self, name: str) -> Target | None:
         try:
