@@ -12,9 +12,58 @@ from rlsched.ir.reference import evaluate
 from rlsched.ir.rewrite import nodes
 from rlsched.ir.workload import Workload
 
-TOLERANCE = 1e-4  # of the largest output
+TOLERANCE = 1e-4  # of an element's own size, or of its tensor's scale if that is larger
+_OUTLIER = 32  # times the upper quartile
+_PIECE = 1 << 22  # elements compared at once, which bounds the temporaries
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
+
+
+def scale_of(expected: np.ndarray) -> float:
+    """The largest ordinary magnitude in a tensor. An element that cancels to nearly zero keeps errors of that order.
+
+    Outliers above 1 do not count. Those up to 1 do, as a sharp softmax has few values that are not tiny.
+    """
+    # A histogram of the magnitudes, by their exponent and first seven bits. It leaves out zero, infinity and NaN.
+    counts, flat = np.zeros(1 << 15, np.int64), expected.reshape(-1)
+    for start in range(0, flat.size, _PIECE):
+        with np.errstate(over="ignore"):
+            bits = np.abs(flat[start : start + _PIECE].astype(np.float32, copy=False)).view(np.int32)
+        counts += np.bincount(bits >> 16, minlength=counts.size)
+    bins = np.flatnonzero(counts).astype(np.int32)
+    sizes = (bins << 16).view(np.float32)
+    counted = (sizes > 0) & (sizes < np.inf)
+    sizes, counts = sizes[counted].astype(float), counts[bins[counted]]
+    if not sizes.size:
+        return float(np.finfo(np.float32).tiny)
+    # A value that fills much of the tensor, as a mask's does, counts once.
+    ranks = np.cumsum(np.where(counts * 100 > counts.sum(), 1, counts))
+    quartile = sizes[np.searchsorted(ranks, (ranks[-1] - 1) * 3 // 4, "right")]
+    return float(sizes[sizes <= max(_OUTLIER * quartile, 1)][-1])
+
+
+def mismatch(actual: Any, expected: Any, scale: float | None = None) -> str | None:
+    """Describes the first wrong element, as "[1, 2] is 3.0, and should be 4.0". None if all are right.
+
+    The arrays have one shape. NaN, infinities, integers and booleans must match exactly. CuPy arrays need `scale`,
+    which is otherwise `scale_of(expected)`.
+    """
+    is_rounded = expected.dtype.kind == "f"
+    if is_rounded and scale is None:
+        scale = scale_of(expected)
+    ours, theirs = actual.reshape(-1), expected.reshape(-1)
+    for start in range(0, theirs.size, _PIECE):
+        a, b = ours[start : start + _PIECE], theirs[start : start + _PIECE]
+        with np.errstate(all="ignore"):
+            right = a == b
+            if is_rounded:
+                # As a quotient, so that an infinite answer allows nothing.
+                right |= abs(a - b) / abs(b).clip(scale, None) <= TOLERANCE
+                right |= (a != a) & (b != b)
+        if not right.all():
+            at = start + int(right.argmin())
+            return f"{[int(i) for i in np.unravel_index(at, expected.shape)]} is {ours[at]}, and should be {theirs[at]}"
+    return None
 
 
 def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray]:
@@ -63,8 +112,8 @@ class Bench:
         self._originals = [block.copy() for block in self._blocks[: len(inputs)]]
         self._outputs = arrays[len(inputs) :]
         with np.errstate(over="ignore"):
-            self._answers = [xp.asarray(a.astype(out.dtype)) for a, out in zip(answers, self._outputs, strict=True)]
-        self._scales = [float(xp.abs(xp.where(xp.isfinite(a), a, 0)).max()) for a in self._answers]
+            answers = [a.astype(out.dtype, copy=False) for a, out in zip(answers, self._outputs, strict=True)]
+        self._answers, self._scales = list(map(xp.asarray, answers)), list(map(scale_of, answers))
         self.addresses = [array.ctypes.data if xp is np else array.data.ptr for array in arrays]
         self.nbytes = 2 * sum(block.nbytes for block in self._blocks)
 
@@ -92,12 +141,6 @@ class Bench:
             block, output, answer = self._blocks[inputs + n], self._outputs[n], self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
-            with np.errstate(all="ignore"):
-                right = output == answer
-                if is_float(buffer.dtype):
-                    right = right | (xp.abs(output - answer) <= TOLERANCE * self._scales[n])
-                    right = right | (xp.isnan(output) & xp.isnan(answer))
-            if not right.all():
-                at = tuple(int(i) for i in np.unravel_index(int(xp.argmin(right)), buffer.shape))
-                return f"{buffer.name}{list(at)} is {output[at]}, and should be {answer[at]}"
+            if wrong := mismatch(output, answer, self._scales[n]):
+                return buffer.name + wrong
         return None

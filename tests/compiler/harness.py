@@ -13,6 +13,7 @@ from rlsched.ir.expr import FALSE, TRUE, ZERO, Load, Var, const
 from rlsched.ir.reference import evaluate
 from rlsched.ir.rewrite import loads, substitute
 from rlsched.lower.program import For, Store, map_statements, when
+from rlsched.measure.check import mismatch
 from rlsched.schedule.state import SERIAL
 from rlsched.targets import resolve
 
@@ -110,6 +111,6 @@ def check(schedule, target=HOST, inputs=None, **options):
     inputs = random_inputs(schedule.workload) if inputs is None else inputs
     outputs = run(schedule, target, inputs, **options)
     for actual, expected in zip(outputs, evaluate(schedule.workload, inputs), strict=True):
-        scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * scale)
+        wrong = mismatch(actual, expected)
+        assert not wrong, wrong
     return outputs
