@@ -1,17 +1,14 @@
 """LLVM in process: compiling a module to an object file, and loading one."""
 
 import ctypes
-import ctypes.util
 import functools
-import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from rlsched.errors import Error
 from rlsched.targets import CpuTarget
+from rlsched.targets.threads import openmp
 
 
 @functools.cache
@@ -49,23 +46,11 @@ def _dispose(passes: Any) -> None:
     passes.detach()
 
 
-@functools.cache
-def _load_openmp() -> None:
-    """Prefer torch's own copy, without importing torch: a second pool of spinning threads would slow both."""
-    torch = importlib.util.find_spec("torch")
-    folder = Path(torch.origin).parent if torch and torch.origin else None
-    bundled = [*folder.glob("lib/libgomp*.so*"), *folder.parent.glob("torch.libs/libgomp*.so*")] if folder else []
-    path = str(bundled[0]) if bundled else ctypes.util.find_library("gomp")
-    if path is None:
-        raise Error("no OpenMP runtime was found; install libgomp, or a build of torch that carries it")
-    ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
-
-
 class Library:
     """A loaded object file, whose code lives as long as this does. Its functions take one pointer."""
 
     def __init__(self, binary: bytes, names: Sequence[str], target: CpuTarget) -> None:
-        _load_openmp()
+        openmp()
         # A shared JIT leaks memory for each library; one for each leaks none.
         self._jit = llvm.create_lljit_compiler(_machine(target))
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
