@@ -10,7 +10,7 @@ from rlsched.ir.buffer import SHARED, Buffer
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Nest, note
-from rlsched.schedule.tile import is_pipelined, tile_cuts
+from rlsched.schedule.tile import pipeline_of, tile_cuts
 from rlsched.space.postprocs.cuda_usage import usage_of
 from rlsched.targets import CudaTarget
 
@@ -33,15 +33,15 @@ class Occupancy(NamedTuple):
     spilled: float  # registers that do not fit, however the compiler economises
     resident: int  # blocks that fit on a multiprocessor
     queue: int  # blocks that the busiest multiprocessor runs
-    is_pipelined: bool
+    pipeline: int  # as the loop's note, or 0
 
 
 def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     shape = usage_of(schedule, root)
     threads, blocks = prod(shape.block), prod(shape.grid)
     held = prod([loop.extent for loop in root.loops[tile_cuts(root)[1] :] if not loop.reduces])
-    pipelined = [loop for loop in root.loops if is_pipelined(schedule, loop)]
-    staged = sum([prod(guest.sizes) for loop in pipelined for guest in schedule.guests(loop)]) / threads
+    pipeline, fetching = max([(pipeline_of(schedule, loop), loop) for loop in root.loops], key=lambda pair: pair[0])
+    staged = sum([prod(guest.sizes) for guest in schedule.guests(fetching)]) / threads if pipeline == 1 else 0
     registers = 24 + (held + 5 * held**0.5 + staged if root.stage.reducer else 0)
     lanes = -(-threads // target.warp) * target.warp
     asked = max([1, *[note(loop.notes, "resident") for loop in root.loops]])
@@ -54,7 +54,7 @@ def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     )
     queue = -(-blocks // target.multiprocessors)
     spilled, resident = max(0.0, registers - 16 - held**0.5 - limit), max(1, resident)
-    return Occupancy(threads, blocks, shape.shared_bytes, registers, limit, spilled, resident, queue, bool(pipelined))
+    return Occupancy(threads, blocks, shape.shared_bytes, registers, limit, spilled, resident, queue, pipeline)
 
 
 def _warp_counts(loops: tuple[Digit, ...], warp: int) -> dict[str, float]:
@@ -156,10 +156,11 @@ def describe(
     # A thread waits once for each batch of loads that it can have in flight together.
     in_flight = max(1, note(loops[cut - 1].notes, "unroll", 1)) if cut else 1
     latency = float(_LOAD_LATENCY if far else _L1_LATENCY * bool(cached))
-    if nest.host and launch.is_pipelined:  # A prefetch is in flight for as long as the host's tile computes.
+    if nest.host and launch.pipeline:  # A prefetch is in flight for as long as the host's tile computes.
         host = schedule.nests[nest.host]
         computing = prod([loop.extent for loop in host.loops[tile_cuts(host)[1] :]]) * max(1, active / _SCHEDULERS)
-        latency, memory = max(0.05 * latency, latency - computing), 0.2 * memory
+        latency, memory = max(0.05 * latency, latency - computing * max(1, launch.pipeline - 1)), 0.2 * memory
+        in_flight = max(in_flight, steps // runs if launch.pipeline > 1 else 1)
     waits = -(-steps // in_flight) * latency
     stalls = waves * (waits + runs * _BARRIER_CYCLES * (nest.host is not None) + tiles * 30 * log2(across))
     starts = launch.queue * _BLOCK_CYCLES * (nest.host is None)
@@ -192,7 +193,7 @@ def describe(
         active * target.warp / target.threads_per_multiprocessor,
         log2(waves) / 4,
         log2(1 + launch.shared_bytes / 1024) / 4,
-        float(launch.is_pipelined),
+        log2(1 + launch.pipeline),
         useful_bytes / moved_bytes if moved_bytes else 1.0,
         log2(1 + 4 * loads / (steps * work)),
         log2(1 + 4 * shared_loads / (steps * work)),

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, const
 from rlsched.ir.rewrite import rewrite_loads, substitute
-from rlsched.lower.double_buffer import double_buffer
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, pending, shorten, versions
+from rlsched.lower.pipeline import pipelined
 from rlsched.lower.program import Barrier, Body, For, Program, Store, allocate, when
 from rlsched.lower.reduction import Reduction
 from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule
-from rlsched.schedule.tile import is_pipelined, storage_of
+from rlsched.schedule.tile import pipeline_of, storage_of
 from rlsched.targets import Target
 
 Known = frozenset[Var]
@@ -114,9 +114,9 @@ class NestBuilder:
             def rest(guards: Guards) -> Body:
                 return self.loops(frame, steps[1:], guards, deeper, inside, with_guests)
 
-            if guests and is_pipelined(self.schedule, loop):
+            if guests and (pipeline := pipeline_of(self.schedule, loop)):
                 fills = [self._guest(frame, guest, deeper) for guest in guests]
-                return double_buffer(var, extent, fills, rest(guards), self.target.lanes)
+                return pipelined(var, extent, fills, rest(guards), pipeline, self.target.lanes)
             body = checked(guards, deeper, lambda guards: self._around(frame, guests, deeper, lambda: rest(guards)))
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
                 return body

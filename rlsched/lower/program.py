@@ -45,6 +45,18 @@ class Barrier(NamedTuple):
     """Waits for all the threads of a GPU block."""
 
 
+class Commit(NamedTuple):
+    """Ends a group of a thread's stores to these shared buffers, which need not land until an `Await` covers them."""
+
+    buffers: frozenset[str]
+
+
+class Await(NamedTuple):
+    """Waits for all but the latest `pending` groups of this thread's stores."""
+
+    pending: int
+
+
 class AllReduce(NamedTuple):
     """Combines each accumulator across thread.x. The first thread of each row receives the result."""
 
@@ -52,7 +64,7 @@ class AllReduce(NamedTuple):
     reducer: Reducer
 
 
-Statement = For | If | Store | Allocate | Barrier | AllReduce
+Statement = For | If | Store | Allocate | Barrier | Commit | Await | AllReduce
 Body = tuple[Statement, ...]
 
 
@@ -168,5 +180,9 @@ def _format(body: Body, indent: str) -> Iterator[str]:
                 yield from _format(inner, indent)
             case Barrier():
                 yield f"{indent}barrier()"
+            case Commit(buffers):
+                yield f"{indent}commit({', '.join(sorted(buffers))})"
+            case Await(pending):
+                yield f"{indent}await(pending={pending})"
             case AllReduce(places, _):
                 yield f"{indent}all_reduce({', '.join(map(format_expr, places))})"

@@ -11,10 +11,10 @@ from rlsched.ir.expr import TRUE, ZERO, Expr, Load, Var, affine, all_of, cast, c
 from rlsched.ir.rewrite import fill, loads, masked
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, versions
-from rlsched.lower.program import AllReduce, Body, For, Store, allocate, when
+from rlsched.lower.program import AllReduce, Barrier, Body, For, Store, allocate, when
 from rlsched.schedule.decomposition import init_position
-from rlsched.schedule.state import THREADS, UNROLLED, VECTOR
-from rlsched.schedule.tile import vector_width
+from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, Kind
+from rlsched.schedule.tile import slice_buffers, vector_width
 
 if TYPE_CHECKING:
     from rlsched.lower.nests import Known, NestBuilder
@@ -95,12 +95,32 @@ class Reduction:
         if self.vector and self.vector.loop.reduces:
             body, lane = body + self._each(self.spatial, guards, known, self._fold_lanes(total)), ZERO
         places = self._at(total, lane)
-        if self.threads:
+        if any(loop.reduces and loop.kind is Kind.THREAD_X for _, loop in self.frame.outer):
             # Threads exchange one value at a time, so a vector's lanes take turns.
             turns = [Step(s.var, s.loop._replace(kind=UNROLLED)) if s is self.vector else s for s in self.spatial]
             body += self._each(turns, (), known, (AllReduce(tuple(places), self.reducer),))
+        if buffers := slice_buffers(self.frame.nest):
+            body += allocate(buffers, self._add_slices(buffers, places, known))
         body += when(all_of(var < 1 for var in self.threads), self._write(places, write_guards, known))
         return allocate(total + self.spare, body)
+
+    def _add_slices(self, buffers: list[Buffer], places: list[Load], known: Known) -> Body:
+        """The first row of threads along thread.y adds the other rows' tiles to its own."""
+        threads = {loop.kind: var for var, loop in self.frame.outer if loop.kind in THREADS}
+        own, other = threads.pop(Kind.THREAD_Y), Var("slice", buffers[0].shape[0])
+        position: Expr = ZERO
+        for var in threads.values():
+            position = position * var.extent + var
+        tile = [var + 0 for var, _ in self.spatial]
+
+        def of(row: Expr) -> list[Load]:
+            return [Load(buffer, (row, *tile[:-1], position, *tile[-1:]), TRUE) for buffer in buffers]
+
+        leave = self._each(self.spatial, (), known, tuple(map(Store, of(own - 1), places)))
+        add = self._each(self.spatial, (), known, self._assign(places, self.reducer.apply(places, of(other + 0))))
+        gather = For(other, const(other.extent), SERIAL, add, (("unroll", 4),))
+        # The first barrier is for a nest that runs again while the first row is still adding.
+        return (Barrier(), *when(own > 0, leave), Barrier(), *when(own < 1, (gather,)))
 
     def _accumulate(self, level: int, into: list[Buffer], guards: Guards, reduce_guards: Guards, known: Known) -> Body:
         places = self._at(into)

@@ -223,8 +223,8 @@ def bind(schedule: Schedule, stage: str, loop: str, axis: str) -> Schedule:
         raise refusal("bind", stage, loop, "blocks take only the spatial loops of a stage at the root; see rfactor")
     if kind in THREADS and nest.scope == LOCAL:
         raise refusal("bind", stage, loop, 'each thread has its own copy; compute_at with scope "shared"')
-    if kind in THREADS and nest.loops[position].reduces and kind is not Kind.THREAD_X:
-        raise refusal("bind", stage, loop, "a reduction runs across thread.x only")
+    if kind in THREADS and nest.loops[position].reduces and kind is Kind.THREAD_Z:
+        raise refusal("bind", stage, loop, "a reduction runs across thread.x and thread.y only")
     if kind in THREADS and any(inner.guests for inner in nest.loops[position:]):
         inside = [n for x in nest.loops[position:] for g in schedule.guests(x) for n in schedule.family(g)]
         if any(member.scope == SHARED for member in inside):
@@ -235,9 +235,10 @@ def bind(schedule: Schedule, stage: str, loop: str, axis: str) -> Schedule:
 def annotate(schedule: Schedule, stage: str | None, loop: str | None, key: str, value: int | None) -> Schedule:
     """Attach a whole number to a loop, or with no stage and loop to the schedule. None removes it.
 
-    On a loop, "unroll" is a partial unrolling factor, "pipeline" double-buffers the shared stages computed at it,
-    "resident" asks that this many GPU blocks fit on a multiprocessor, and "min_threads" and "max_threads" are a range
-    that the verifier holds the block to. On the schedule, postprocessing reads "parallel" and "unroll".
+    On a loop, "unroll" is a partial unrolling factor, and "pipeline" fetches ahead the shared stages computed at it:
+    1 through registers, and more by asynchronous copies into that many buffers. "resident" asks that this many GPU
+    blocks fit on a multiprocessor, and "min_threads" and "max_threads" are a range that the verifier holds the block
+    to. On the schedule, postprocessing reads "parallel" and "unroll".
     """
     if not isinstance(key, str) or not (value is None or type(value) is int):
         raise ScheduleError(f"cannot annotate with {key!r} = {value!r}: give a string and a whole number")

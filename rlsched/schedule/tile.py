@@ -4,8 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 
-from rlsched.ir.buffer import SHARED, Buffer, Packing, packed_layout
-from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR, VIRTUAL, Loop, Nest, Schedule, note
+from rlsched.ir.buffer import SHARED, Buffer, Digit, Packing, packed_layout
+from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR, VIRTUAL, Kind, Loop, Nest, Schedule, note
 
 # Rounding error grows with the length of a chain of additions into one float32 accumulator. A chain of this many,
 # with chains of that many on top of it, stays within 1e-4.
@@ -56,16 +56,16 @@ def _storage(output: Buffer, sizes: tuple[int, ...], scope: str, packing: Packin
     return Buffer(output.name, sizes, output.dtype, scope, packed_layout(sizes, packing, padding))
 
 
-def is_pipelined(schedule: Schedule, loop: Loop) -> bool:
-    """Whether a loop's guests are double-buffered: asked for by its "pipeline" note, and possible.
+def pipeline_of(schedule: Schedule, loop: Loop) -> int:
+    """A loop's "pipeline" note if its guests can be fetched ahead, and else 0.
 
     They must be shared, elementwise and independent of one another.
     """
     if not (loop.guests and loop.kind is SERIAL and loop.extent > 1 and note(loop.notes, "pipeline")):
-        return False
+        return 0
     guests = schedule.guests(loop)
     written = {buffer for guest in guests for buffer in guest.stage.outputs}
-    return all(
+    return max(1, note(loop.notes, "pipeline")) * all(
         guest.scope == SHARED
         and not guest.stage.reducer
         and written.isdisjoint(guest.stage.inputs)
@@ -74,9 +74,25 @@ def is_pipelined(schedule: Schedule, loop: Loop) -> bool:
     )
 
 
-def doubled_stride(buffer: Buffer) -> int:
-    """The distance between a double buffer's halves, which keeps both aligned for vectors."""
-    return buffer.elements + -buffer.elements % 4
+def ring_of(buffer: Buffer, pipeline: int) -> Buffer:
+    """The buffers that a pipeline fills in turn, as one with a new last dimension. Each is aligned for vectors."""
+    turn = Digit(len(buffer.shape), 1, max(2, pipeline), buffer.elements + -buffer.elements % 4)
+    return Buffer(buffer.name, (*buffer.shape, turn.extent), buffer.dtype, buffer.scope, (turn, *buffer.layout))
+
+
+def slice_buffers(nest: Nest) -> list[Buffer]:
+    """Where the rows of threads that share a reduction along thread.y leave their tiles for the first row to add.
+
+    The dimensions are the row, the tile's outer loops, the thread in the row, and the tile's innermost loop.
+    """
+    rows = [loop.extent for loop in nest.loops if loop.reduces and loop.kind is Kind.THREAD_Y and loop.extent > 1]
+    if not rows:
+        return []
+    tile = [loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces]
+    row = math.prod([loop.extent for loop in nest.loops if loop.kind in (Kind.THREAD_X, Kind.THREAD_Z)])
+    shape, work = (rows[0] - 1, *tile[:-1], row, *tile[-1:]), nest.stage
+    pairs = zip(work.outputs, work.values, strict=True)
+    return [Buffer.dense(f"{output.name}.slices", shape, value.dtype, SHARED) for output, value in pairs]
 
 
 def exchange_slots(block: Sequence[int]) -> int:

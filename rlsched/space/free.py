@@ -76,6 +76,7 @@ def _on_loops(nest: Nest, target: Target) -> Iterator[Offer]:
             yield Offer(("bind", stage, name, str(axis)), topic, depth, loop.extent)
         if loop.guests and not note(loop.notes, "pipeline"):
             yield Offer(("annotate", stage, name, "pipeline", 1), Topic.PIPELINE, depth)
+            yield Offer(("annotate", stage, name, "pipeline", 3), Topic.PIPELINE, depth, 3)
 
 
 def _on_stage(schedule: Schedule, nest: Nest) -> Iterator[Offer]:

@@ -49,6 +49,10 @@ class CudaTarget:
         return self.device is not None
 
     @property
+    def copies_asynchronously(self) -> bool:
+        return int(self.arch.removeprefix("sm_")) >= 80
+
+    @property
     def key(self) -> str:
         """Timings are comparable only between targets with the same key."""
         return f"cuda:{self.arch}|{self.model}|{self.multiprocessors}"

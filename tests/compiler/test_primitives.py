@@ -196,7 +196,7 @@ def test_a_primitive_leaves_its_argument_alone_and_the_trace_prints_as_python():
         ([("unroll", "t1", "k", 0)], "not a positive whole number"),
         ([("bind", "t1", "i", "warp")], "no axis 'warp'"),
         ([("bind", "t1", "k", "block.x")], "spatial loops"),
-        ([("bind", "t1", "k", "thread.y")], "thread.x only"),
+        ([("bind", "t1", "k", "thread.z")], "thread.x and thread.y only"),
         ([("bind", "t1", "i", "block.x"), ("bind", "t1", "j", "block.x")], "another loop has"),
         ([PLACED, ("bind", "t0", "j", "thread.x")], "its own copy"),
         ([("annotate", "t1", "k", "note", "high")], "a string and a whole number"),

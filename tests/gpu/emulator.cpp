@@ -19,6 +19,12 @@ constexpr int kWarp = 32, kMaxThreads = 1024, kMaxShared = 256;
 constexpr Size kStackBytes = 512 << 10;
 
 enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+struct Copy {
+  void* to;
+  char data[16];
+  Size bytes;
+  long group;
+};
 struct Fiber {
   void* resume[5];
   bool started;
@@ -26,6 +32,9 @@ struct Fiber {
   int line, gap;
   unsigned mask;
   unsigned long long sent, received;
+  Copy* copies;  // in flight, oldest first
+  int copying, room;
+  long groups;
 };
 
 Fiber fibers[kMaxThreads], *current;
@@ -57,6 +66,7 @@ __attribute__((noinline)) void wait(State state, int line) {
 void serve() {
   for (;;) {
     running();
+    require(!current->copying, "a copy was never awaited");
     wait(kDone, 0);
   }
 }
@@ -130,6 +140,24 @@ void poison_shared(void* start, Size bytes) {
     if (poisoned[n] == start) return;
   require(poisoned_count < kMaxShared, "too many shared arrays");
   poisoned[poisoned_count++] = memset(start, 0xff, bytes);  // NaN
+}
+
+void start_copy(void* to, const void* from, Size bytes) {
+  Fiber& own = *current;
+  if (own.copying == own.room) own.copies = static_cast<Copy*>(realloc(own.copies, (own.room += 256) * sizeof(Copy)));
+  Copy& copy = own.copies[own.copying++] = {to, {}, bytes, own.groups};
+  memcpy(copy.data, from, bytes);
+  memset(to, 0xff, bytes);
+}
+
+void commit_copies() { ++current->groups; }
+
+void await_copies(int pending) {
+  Fiber& own = *current;
+  int done = 0;
+  for (; done < own.copying && own.copies[done].group < own.groups - pending; ++done)
+    memcpy(own.copies[done].to, own.copies[done].data, own.copies[done].bytes);
+  memmove(own.copies, own.copies + done, (own.copying -= done) * sizeof(Copy));
 }
 
 char* dynamic_shared() { return arena; }

@@ -11,6 +11,10 @@ void barrier(int line);
 unsigned long long shuffle(unsigned mask, unsigned long long bits, int gap, int line);
 void poison_shared(void* start, Size bytes);  // has an effect once in each block
 char* dynamic_shared();
+// A copy's destination holds NaN until the thread awaits its group.
+void start_copy(void* to, const void* from, Size bytes);
+void commit_copies();
+void await_copies(int pending);
 void launch(Triple grid, Triple block, Size shared_bytes, void (*kernel)());
 void run_launches();  // written by the driver
 extern void** buffers;
@@ -43,6 +47,22 @@ extern emulator::Triple threadIdx, blockIdx;
 #define __syncthreads() emulator::barrier(__LINE__)
 #define __shfl_xor_sync(mask, value, gap) emulator::shuffle_xor(mask, value, gap, __LINE__)
 
+template <int bytes>
+void copy_async(void* to, const void* from, bool wanted) {
+  struct alignas(bytes) Piece {
+    char all[bytes];
+  };
+  // Both ends are touched here, where the sanitizers check their bounds and alignment.
+  const Piece piece = wanted ? *static_cast<const Piece*>(from) : Piece{};
+  *static_cast<Piece*>(to) = piece;
+  emulator::start_copy(to, &piece, bytes);
+}
+using emulator::commit_copies;
+template <int pending>
+void await_copies() {
+  emulator::await_copies(pending);
+}
+
 struct alignas(8) float2 {
   float x, y;
 };
@@ -58,5 +78,8 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 #define UNARY(name) extern "C" float name##f(float) noexcept; extern "C" double name(double) noexcept;
 UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(floor) UNARY(fabs)
 #undef UNARY
+inline float __fsub_rn(float a, float b) { return a - b; }
+extern "C" float fmodf(float, float) noexcept;
+extern "C" double fmod(double, double) noexcept;
 extern "C" float powf(float, float) noexcept;
 extern "C" double pow(double, double) noexcept;

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rlsched import backends
+from rlsched.backends.cuda.copies import PRELUDE
 from rlsched.ir.reference import evaluate
 from rlsched.space.postprocs.verify import verify_cuda
 from rlsched.targets import resolve
@@ -54,7 +55,8 @@ def runtime():
 
 
 def _for_host(source):
-    """Only declarations of shared memory are touched, as no macro can reach them."""
+    """Only the inline PTX and declarations of shared memory are touched, as no macro can reach them."""
+    source = source.replace(PRELUDE, "")
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = emulator::dynamic_shared();", source)
     return re.sub(r"__shared__ .* (\w+)\[\d+\];", r"\g<0> emulator::poison_shared(\1, sizeof \1);", source)
 

@@ -12,7 +12,7 @@ LARGE_TILE = {"register_i": 8, "register_j": 8, "threads_i": 16, "threads_j": 16
 
 def guided(spec, target=SM_90, **choices):
     """The rules' schedule, where `threads_i=8` stands for the decision `out0.threads.i`."""
-    wanted = {f"out0.{key.replace('_', '.')}": value for key, value in choices.items()}
+    wanted = {f"out0.{'.'.join(key.rsplit('_', 1))}": value for key, value in choices.items()}
     candidate = Space(parse_spec(spec), target).complete(wanted)
     assert candidate.reason is None
     assert wanted.items() <= candidate.choices.items()

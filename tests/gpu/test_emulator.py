@@ -49,6 +49,15 @@ def test_catches_each_barrier_removed_from_a_matmul(pipeline, barrier):
         run_edited(schedule, "__syncthreads();", "", barrier)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [("await_copies<1>();", "await_copies<2>();"), ("__syncthreads();", ""), ("commit_copies();", "")]
+)
+def test_catches_a_read_before_its_asynchronous_copy_is_awaited(old, new):
+    schedule = guided("matmul:m=16,n=16,k=64", pipeline=3)
+    with pytest.raises(EmulationError, match=r"wrong result|never awaited"):
+        run_edited(schedule, old, new)
+
+
 def test_catches_a_race_that_only_the_reverse_order_shows():
     read = "= in0_copy[-tx + 63];"
     with pytest.raises(EmulationError, match="reverse order"):

@@ -73,8 +73,18 @@ def test_a_scalar_with_more_threads_than_work(loop, axis):
     assert check(bind(schedule, "out0", f"{loop}.1", axis), [np.arange(1, 11)]) == [55]
 
 
-def test_a_reduction_runs_across_thread_x_only():
-    with pytest.raises(ScheduleError, match=r"thread\.x only"):
+@pytest.mark.parametrize("reducer", ["sum", "max", "argmax"])
+@pytest.mark.parametrize("across", [1, 4, 64])
+def test_a_reduction_across_both_thread_x_and_thread_y(reducer, across):
+    g = Graph()
+    x = g.input((3, 333))
+    outputs = g.reduce_tuple(reducer, (3,), (333,), lambda i, k: [x[i, k], k] if reducer == "argmax" else [x[i, k]])
+    schedule = split(Schedule.of(g.workload(*outputs)), "out0", "k", (3, across, None))
+    check(bind(bind(schedule, "out0", "k.0", "thread.y"), "out0", "k.1", "thread.x"))
+
+
+def test_a_reduction_does_not_run_across_thread_z():
+    with pytest.raises(ScheduleError, match=r"thread\.x and thread\.y only"):
         bind(row_reduction("sum", 1, 8, 2), "out0", "k.0", "thread.z")
 
 

@@ -98,6 +98,14 @@ class Executable:
         self._launch(True, addresses, memory)
         self._launch(False, addresses, memory)
 
+    def run_unfolded(self, addresses: Sequence[int]) -> None:
+        """For constants whose changes cannot be noticed: they are folded anew, into scratch."""
+        if is_capturing():
+            return self.run(addresses)
+        memory = self._allocate(self._artifact.folded + self._artifact.scratch)
+        self._launch(True, addresses, memory)
+        self._launch(False, addresses, memory)
+
     def for_timing(self, addresses: Sequence[int]) -> Callable[[], None]:
         """A call that launches what `run` does outside a graph, even when captured. It must outlive that graph."""
         return functools.partial(self._launch, False, addresses, self._folded + self._allocate(self._artifact.scratch))

@@ -1,9 +1,11 @@
 """A lowered program as one self-contained file of CUDA C++, with one `extern "C"` kernel for each launch."""
 
 import math
+from typing import Any
 
 from rlsched.backends.artifact import Launch
 from rlsched.backends.cuda.bounds import without_divisions
+from rlsched.backends.cuda.copies import PRELUDE, can_copy
 from rlsched.backends.cuda.values import SUM, Writer, c_type, vector_type
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
@@ -12,8 +14,10 @@ from rlsched.ir.rewrite import children, loads, nodes, substituter
 from rlsched.lower.program import (
     Allocate,
     AllReduce,
+    Await,
     Barrier,
     Body,
+    Commit,
     For,
     If,
     Program,
@@ -35,7 +39,7 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
     texts: list[str] = []
     launches: list[Launch] = []
     usages: list[Usage] = []
-    kernels = [_Kernel(without_divisions(body)) for body in (*program.setup, *program.kernels)]
+    kernels = [_Kernel(without_divisions(body), target) for body in (*program.setup, *program.kernels)]
     # All or none, since one dynamic array makes the compiler pad every kernel's static ones.
     dynamic = any(kernel.shared_bytes > _STATIC_SHARED_BYTES for kernel in kernels)
     for n, kernel in enumerate(kernels):
@@ -46,15 +50,18 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
         usages.append(Usage(launch.name, kernel.grid, kernel.threads, kernel.shared_bytes))
     # The schedule was verified, but a custom pass may have changed its launches since.
     check_kernels(usages, target)
-    return "\n".join(texts), tuple(launches)
+    return "\n".join([PRELUDE] * any(kernel.copied for kernel in kernels) + texts), tuple(launches)
 
 
 class _Kernel(Writer):
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, target: CudaTarget) -> None:
         indices = [node for node in nodes(expressions(body)) if node.dtype == INDEX]
         # Bounds count padded tails too. With a margin, no partial sum of an index overflows either.
         super().__init__("long long" if any(max(-n.lo, n.hi) >= 1 << 30 for n in indices) else "int")
         self.body = body
+        # The buffers that asynchronous copies fill. Without those, plain stores do the same job more slowly.
+        commits = [own.buffers for own in walk(body) if isinstance(own, Commit) and target.copies_asynchronously]
+        self.copied = frozenset[str]().union(*commits)
         self._positions: dict[Kind, str] = {}
         loops = [loop for loop in walk(body) if isinstance(loop, For)]
         extents = {loop.kind: loop.extent.hi for loop in loops}
@@ -136,6 +143,10 @@ class _Kernel(Writer):
                     self._loop(statement)
                 case Barrier():
                     self.line("__syncthreads();")
+                case Commit() if self.copied:
+                    self.line("commit_copies();")
+                case Await(pending) if self.copied:
+                    self.line(f"await_copies<{pending}>();")
                 case AllReduce():
                     self._all_reduce(statement)
             self.known = {}  # The statement may have changed what they were computed from.
@@ -168,8 +179,17 @@ class _Kernel(Writer):
         self.line(("" if mask is TRUE else f"if ({self.text(mask)}) ") + f"{place} = {value};")
 
     def _store(self, place: Expr, value: Expr) -> None:
-        if isinstance(place, Load):  # A lane that is always off has folded to a constant.
+        if not isinstance(place, Load):  # A lane that is always off has folded to a constant.
+            return
+        if place.buffer.name in self.copied and can_copy(value):
+            self._copy(place, value, DTYPE_BYTES[value.dtype])
+        else:
             self._assign(place.mask, self.element(place), self.bound(value))
+
+    def _copy(self, place: Any, source: Any, nbytes: int) -> None:
+        """Both are loads. The copy starts at their elements, and writes zeros where the source is masked."""
+        call = f"copy_async<{nbytes}>(&{self.element(place)}, &{self.element(source)}, {self.text(source.mask)});"
+        self.line(call if place.mask is TRUE else f"if ({self.text(place.mask)}) {call}")
 
     def _store_lanes(self, place: Load, value: Expr, lane: Var) -> None:
         each = [substituter({lane: const(n)}) for n in range(lane.extent)]
@@ -177,6 +197,13 @@ class _Kernel(Writer):
         def address(load: Load) -> str:
             return f"&{self.names[load.buffer.name]}[{self.text(each[0](load.indices[0]))}]"
 
+        if place.buffer.name in self.copied and isinstance(value, Load) and can_copy(value):
+            if vector_type(place, lane) and vector_type(value, lane):
+                self._copy(each[0](place), each[0](value), 4 * lane.extent)
+            else:
+                for at in each:
+                    self._store(at(place), at(value))
+            return
         for load in loads([value]):
             if kind := vector_type(load, lane):
                 zeros = f"make_{kind}({', '.join('0' * lane.extent)})"

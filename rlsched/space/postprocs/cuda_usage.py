@@ -11,7 +11,7 @@ from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, VIRTUAL, Kind, Loop, Nest, note
-from rlsched.schedule.tile import doubled_stride, exchange_slots, is_pipelined, storage_of
+from rlsched.schedule.tile import exchange_slots, pipeline_of, ring_of, slice_buffers, storage_of
 from rlsched.targets import CudaTarget
 from rlsched.targets.usage import Usage, shared_size
 
@@ -24,12 +24,12 @@ def _extents(loops: Sequence[Loop], kinds: Sequence[Kind]) -> tuple[int, ...]:
     return tuple([extents.get(kind, 1) for kind in kinds])
 
 
-def is_prefetched(schedule: Schedule, nest: Nest) -> bool:
-    """Whether a stage fills a double buffer, and so passes through registers with every loop unrolled."""
+def pipeline_around(schedule: Schedule, nest: Nest) -> int:
+    """The pipeline that a stage fills, or 0. At 1 its values pass through registers, with every loop unrolled."""
     if nest.scope != SHARED or nest.host is None:
-        return False
+        return 0
     host = schedule.nests[nest.host]
-    return is_pipelined(schedule, host.loops[host.depth_of(nest.stage.name) - 1])
+    return pipeline_of(schedule, host.loops[host.depth_of(nest.stage.name) - 1])
 
 
 def usage_of(schedule: Schedule, root: Nest) -> Usage:
@@ -49,11 +49,12 @@ def usage_of(schedule: Schedule, root: Nest) -> Usage:
             local += sum([storage_of(nest, output).nbytes for output in nest.stage.outputs])
             continue
         stages.append(_extents(nest.loops, THREADS))
+        shared += sum([shared_size(buffer.nbytes) for buffer in slice_buffers(nest)])
         if nest.host:
-            doubled = is_prefetched(schedule, nest)
+            pipeline = pipeline_around(schedule, nest)
             for output in nest.stage.outputs:
                 buffer = storage_of(nest, output)
-                shared += shared_size((buffer.elements + doubled * doubled_stride(buffer)) * DTYPE_BYTES[buffer.dtype])
+                shared += shared_size((ring_of(buffer, pipeline) if pipeline else buffer).nbytes)
     shared += sum([shared_size(exchange_slots(stages[0]) * DTYPE_BYTES[dtype]) for _, dtype in exchanged])
     notes = tuple([pair for loop in root.loops for pair in loop.notes])
     thread_range = (note(notes, "min_threads", 1), dict(notes).get("max_threads", math.inf))

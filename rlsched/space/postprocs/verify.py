@@ -7,7 +7,7 @@ from rlsched.ir.buffer import SHARED
 from rlsched.schedule import Schedule
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
 from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, tile_cuts
-from rlsched.space.postprocs.cuda_usage import is_prefetched, usage_of
+from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
 from rlsched.targets.usage import check_kernels, check_limit
 
@@ -56,7 +56,7 @@ def verify_cuda(schedule: Schedule, target: Target) -> Schedule:
     for name, nest in schedule.nests.items():
         if PARALLEL in [loop.kind for loop in nest.loops]:
             raise ScheduleError(f"{name} uses CPU threads; use bind, or a CPU target")
-        if is_prefetched(schedule, nest):
+        if pipeline_around(schedule, nest) == 1:
             held = math.prod([loop.extent for loop in nest.loops if loop.kind not in THREADS])
             check_limit(name, "registers in each thread for double buffering", held, target.max_registers)
         _check_nest(schedule, nest, target)

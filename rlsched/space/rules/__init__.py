@@ -9,6 +9,7 @@ from rlsched.space.rules.cpu_placement import annotate_cpu, choose_location
 from rlsched.space.rules.cpu_tiling import tile_for_cpu
 from rlsched.space.rules.cuda_binding import bind_points
 from rlsched.space.rules.cuda_cross_thread import CrossThreadReduction
+from rlsched.space.rules.cuda_staging import inline_into_readers, tile_transposition
 from rlsched.space.rules.cuda_tiling import tile_for_cuda
 from rlsched.space.rules.graph import factor_reduction, fuse_epilogue, inline_elementwise
 from rlsched.targets import Target
@@ -44,4 +45,8 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
 
     common: list[Rule] = [inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
     # On a GPU an elementwise stage waits until last, as a reduction that joins it decides its threads.
-    return [*common, annotate_cpu if target.kind == "cpu" else bind_points]
+    return (
+        [*common, annotate_cpu]
+        if target.kind == "cpu"
+        else [*common, inline_into_readers, tile_transposition, bind_points]
+    )
