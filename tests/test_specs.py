@@ -197,8 +197,8 @@ def sizes(spec):
     return tuple(sorted(map(int, re.findall(r"\b[mnk]=(\d+)", spec))))
 
 
-@pytest.mark.parametrize(("name", "counts", "flops"), [("matmul", (96, 4), 0.6e9), ("gpu", (120, 6), 30e9)])
-def test_suite_is_repeatable_and_shares_no_sizes_with_what_is_reported(name, counts, flops):
+def test_suite_is_repeatable_and_shares_no_sizes_with_what_is_reported():
+    name, counts, flops = "matmul", (96, 4), 0.6e9
     train, held_out = suite(name)
     assert name in SUITES and suite(name) == (train, held_out) and (len(train), len(held_out)) == counts
     drawn = {sizes(spec) for spec in train + held_out}
@@ -219,8 +219,9 @@ def test_matmul_suite_mixes_operators_and_kinds_of_size():
     assert sum(side > 16 and all(side % d for d in range(2, math.isqrt(side) + 1)) for side in sides) > 30
 
 
-def test_the_broad_suite_has_every_operator_and_nothing_like_what_is_reported():
-    (train, held_out), test = suite("all"), unseen()
+@pytest.mark.parametrize(("name", "kind"), [("all", "cpu"), ("gpu", "cuda")])
+def test_a_broad_suite_has_every_operator_and_nothing_like_what_is_reported(name, kind):
+    (train, held_out), test = suite(name), unseen(kind)
     assert (len(train), len(held_out), len(test)) == (640, 12, 36)
     assert {spec.partition(":")[0] for spec in train} == set(OPERATORS) - {"linear_relu"}
     drawn = {sizes_of(spec) for spec in train + held_out + test}

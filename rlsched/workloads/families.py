@@ -7,8 +7,17 @@ from rlsched.errors import Error
 from rlsched.workloads.sampler import RESERVED, Sampler
 from rlsched.workloads.specs import parameters_of, parse_spec
 
-# Large enough for the schedule to matter, and small enough to measure several a second on a CPU.
-_POINTS, _MOST_BYTES = (30_000, 400_000_000), 16 << 20
+
+class Scale(NamedTuple):
+    """Large enough for the schedule to matter, and small enough to measure several a second."""
+
+    most_points: int
+    most_bytes: int
+    batches: tuple[int, ...]  # Each multiplies a workload's images, rows or heads.
+
+
+CPU_SCALE, GPU_SCALE = Scale(400_000_000, 16 << 20, (1,)), Scale(12_000_000_000, 80 << 20, (1, 4, 8, 16, 32, 64))
+_LEAST_POINTS = 30_000
 _SIZE_KEYS = ("m", "n", "k", "d", "h", "w", "c", "ci", "co", "seq", "dim")
 _TOKENS = (1, 4, 16, 32, 49, 50, 64, 77, 128, 196, 197, 256, 384, 512)
 _WIDTHS = (64, 96, 128, 192, 256, 384, 512, 640, 768, 1000, 1024, 1280, 1536, 2048, 3072, 4096)
@@ -19,18 +28,19 @@ _SIDES = (7, 8, 13, 14, 16, 19, 28, 32, 38, 56, 64, 112)
 class _Sizes:
     """The sizes of one workload."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, batches: tuple[int, ...]) -> None:
         self.sampler, self.pick, self.is_real = sampler, sampler.pick, sampler.pick(False, True)
+        self.batch = self.pick(*batches) if len(batches) > 1 else batches[0]
 
     def like(self, *real: int) -> int:
         return self.pick(*real) if self.is_real else self.sampler.side(max(3, real[0] // 2), real[-1] * 3 // 4)
 
     def rows(self) -> str:
-        return f"m={self.like(*_TOKENS) * self.pick(1, 1, 4, 12)},n={self.like(*_WIDTHS)}"
+        return f"m={self.like(*_TOKENS) * self.pick(1, 1, 4, 12) * self.batch},n={self.like(*_WIDTHS)}"
 
     def image(self) -> str:
         side = self.like(*_SIDES)
-        return f"n={self.pick(1, 1, 1, 2, 4)},h={side},w={side if self.is_real else self.like(*_SIDES)}"
+        return f"n={self.pick(1, 1, 1, 2, 4) * self.batch},h={side},w={side if self.is_real else self.like(*_SIDES)}"
 
     def channels(self, unit: int = 1) -> int:
         return -(-self.like(*_CHANNELS) // unit) * unit
@@ -51,13 +61,14 @@ class _Sizes:
 
 def _product(s: _Sizes) -> str:
     if s.pick(True, True, False):
-        return f"matmul:m={s.like(*_TOKENS)},n={s.like(*_WIDTHS)},k={s.like(*_WIDTHS)}"
+        return f"matmul:m={s.like(*_TOKENS) * s.batch},n={s.like(*_WIDTHS)},k={s.like(*_WIDTHS)}"
     m, n, k = (s.like(*_TOKENS[2:]) for _ in range(3))
-    return f"batch_matmul:b={s.like(2, 4, 8, 12, 16, 32)},m={m},n={n},k={k},transposed={s.pick(0, 1)}"
+    return f"batch_matmul:b={s.like(2, 4, 8, 12, 16, 32) * s.batch},m={m},n={n},k={k},transposed={s.pick(0, 1)}"
 
 
 def _linear(s: _Sizes) -> str:
-    sizes = f"m={s.pick(1, *[s.like(*_TOKENS)] * 4)},n={s.like(*_WIDTHS)},k={s.like(*_WIDTHS)},{s.activation()}"
+    rows = s.pick(1, *[s.like(*_TOKENS)] * 4) * s.batch
+    sizes = f"m={rows},n={s.like(*_WIDTHS)},k={s.like(*_WIDTHS)},{s.activation()}"
     return s.pick(f"linear:{sizes}", f"linear:{sizes},bias=1", f"linear:{sizes},bias=1", f"mlp:{sizes}")
 
 
@@ -71,7 +82,7 @@ def _other_convolution(s: _Sizes) -> str:
     groups, options = s.pick(2, 4, 8, 32), f"{s.epilogue()},{s.layout()}"
     channels = f"ci={s.channels()},co={s.channels()}"
     return s.pick(
-        f"conv1d:n=1,w={s.like(50, 100, 199, 400, 1500)},{channels},{s.window(2, 3, 3, 5, 9)},{options}",
+        f"conv1d:n={s.batch},w={s.like(50, 100, 199, 400, 1500)},{channels},{s.window(2, 3, 3, 5, 9)},{options}",
         f"conv2d:{s.image()},ci={s.channels(groups)},co={s.channels(groups)},{s.window(1, 3)},"
         f"groups={groups},{options}",
         f"conv2d:{s.image()},{channels},kernel=3,padding=2,dilation=2,{options}",
@@ -96,7 +107,7 @@ def _pooling(s: _Sizes) -> str:
 
 def _softmax(s: _Sizes) -> str:
     tokens = s.like(*_TOKENS[2:])
-    return s.pick(f"softmax:{s.rows()}", f"softmax:b={s.like(4, 8, 12, 16)},m={tokens},n={tokens}")
+    return s.pick(f"softmax:{s.rows()}", f"softmax:b={s.like(4, 8, 12, 16) * s.batch},m={tokens},n={tokens}")
 
 
 def _normalisation(s: _Sizes) -> str:
@@ -114,7 +125,8 @@ def _reduction(s: _Sizes) -> str:
 
 
 def _attention(s: _Sizes) -> str:
-    heads, sizes = s.like(2, 4, 6, 8, 12, 16), f"seq={s.like(*_TOKENS[2:])},dim={s.like(32, 40, 64, 80, 128)}"
+    heads = s.like(2, 4, 6, 8, 12, 16) * s.batch
+    sizes = f"seq={s.like(*_TOKENS[2:])},dim={s.like(32, 40, 64, 80, 128)}"
     return s.pick(
         *[f"attention:b={heads},{sizes},causal={n}" for n in (0, 0, 1)], f"head_scores:b=1,heads={heads},{sizes}"
     )
@@ -155,19 +167,19 @@ def sizes_of(spec: str) -> tuple[int, ...]:
 class Generator:
     """No two of its workloads have the same sizes, and none has those of a spec in `reported`."""
 
-    def __init__(self, seed: int, reported: Iterable[str]) -> None:
-        self.sampler = Sampler(seed)
+    def __init__(self, seed: int, reported: Iterable[str], scale: Scale) -> None:
+        self.sampler, self._scale = Sampler(seed), scale
         self._taken = {*map(sizes_of, reported), *(tuple(sorted(n for n in sizes if n > 1)) for sizes in RESERVED)}
 
     def draw(self, family: str) -> str:
         while True:
-            spec = FAMILIES[family].make(_Sizes(self.sampler))
+            spec = FAMILIES[family].make(_Sizes(self.sampler, self._scale.batches))
             try:
                 workload = parse_spec(spec)
             except Error:
                 continue  # A window larger than its image, say.
             nbytes = sum(buffer.nbytes for buffer in workload.inputs + workload.outputs)
-            fits = _POINTS[0] <= workload.points <= _POINTS[1] and nbytes <= _MOST_BYTES
+            fits = _LEAST_POINTS <= workload.points <= self._scale.most_points and nbytes <= self._scale.most_bytes
             if fits and sizes_of(spec) not in self._taken:
                 self._taken.add(sizes_of(spec))
                 return workload.name

@@ -1,10 +1,11 @@
 """Named sets of workloads: seeded ones to train on, and fixed ones to report on."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rlsched.errors import Error, suggest
-from rlsched.workloads.families import FAMILIES, Generator
+from rlsched.workloads.families import CPU_SCALE, FAMILIES, GPU_SCALE, Generator, Scale
 from rlsched.workloads.sampler import Sampler
 
 
@@ -19,7 +20,6 @@ _MATMUL = "matmul:m={m},n={n},k={k}"
 _BATCH_MATMUL = "batch_matmul:b={b},m={m},n={n},k={k}"
 _LINEAR = "linear:m={m},n={n},k={k}"
 _LINEAR_RELU = "linear_relu:m={m},n={n},k={k}"
-_LINEAR_GELU = _LINEAR + ",bias=1,activation=gelu"
 
 
 def _matmul() -> Suite:
@@ -41,34 +41,10 @@ def _matmul() -> Suite:
     return Suite(draw.mixed(train), held_out)
 
 
-def _gpu() -> Suite:
-    draw, flops = Sampler(2), 30e9
-    sides, rows = (128, 3072), ((64, 16384), (1e5, 16e6))
-    held_out = draw.products(2, _MATMUL, (512, 3072), flops)
-    held_out += draw.products(1, _BATCH_MATMUL, (128, 1024), flops) + draw.products(1, _LINEAR_GELU, sides, flops)
-    held_out += draw.rows(1, "softmax", *rows) + draw.rows(1, "layer_norm", *rows)
-    train = [
-        draw.products(28, _MATMUL, sides, flops),
-        draw.products(12, _MATMUL, (768, 3072), flops),
-        draw.products(4, _MATMUL, (512, 3072), flops, skinny=True),
-        draw.products(8, _BATCH_MATMUL, (128, 1024), flops),
-        draw.products(6, _BATCH_MATMUL + ",transposed=1", (128, 1024), flops),
-        draw.products(6, _LINEAR, sides, flops),
-        draw.products(4, _LINEAR, (512, 3072), flops, skinny=True),
-        draw.products(8, _LINEAR_RELU, sides, flops),
-        draw.products(8, _LINEAR_GELU, sides, flops),
-        draw.rows(8, "row_sum", *rows),
-        draw.rows(11, "softmax", *rows),
-        draw.rows(11, "layer_norm", *rows),
-        draw.rows(6, "norm", *rows),
-    ]
-    return Suite(draw.mixed(train), held_out)
-
-
 @functools.cache
-def _every_family() -> tuple[list[str], ...]:
+def _every_family(seed: int, scale: Scale) -> tuple[list[str], ...]:
     """The test, held-out and training sets. They are drawn in that order, so a larger last one changes no other."""
-    generator = Generator(3, [*RACE.values(), *PAPER.values()])
+    generator = Generator(seed, [*RACE.values(), *PAPER.values()], scale)
     test, held_out = ([generator.draw(name) for _ in range(count) for name in FAMILIES] for count in (3, 1))
     train: list[str] = []
     for _ in range(2):
@@ -77,17 +53,24 @@ def _every_family() -> tuple[list[str], ...]:
     return test, held_out, train
 
 
-def _all() -> Suite:
-    _, held_out, train = _every_family()
+_DRAWS = {"cpu": (3, CPU_SCALE), "cuda": (2, GPU_SCALE)}
+
+
+def _broad(kind: str) -> Suite:
+    _, held_out, train = _every_family(*_DRAWS[kind])
     return Suite(list(train), list(held_out))
 
 
-def unseen() -> list[str]:
-    """The test set: workloads of every family, to report on and never to learn from or choose by."""
-    return list(_every_family()[0])
+def unseen(kind: str = "cpu") -> list[str]:
+    """The test set for "cpu" or "cuda": workloads of every family, to report on and never to learn or choose by."""
+    return list(_every_family(*_DRAWS[kind])[0])
 
 
-_MAKERS = {"matmul": _matmul, "all": _all, "gpu": _gpu}
+_MAKERS: dict[str, Callable[[], Suite]] = {
+    "matmul": _matmul,
+    "all": lambda: _broad("cpu"),
+    "gpu": lambda: _broad("cuda"),
+}
 SUITES = tuple(_MAKERS)
 
 
