@@ -30,7 +30,7 @@ class EvolutionarySearch:
     """
 
     def __init__(self, guide: Guide, population: int = 192) -> None:
-        self.name = f"evolution, with the cost model of: {guide.name}"
+        self.guide, self.name = guide, f"evolution, with the cost model of: {guide.name}"
         self._pool, self._population = Pool(guide), population
 
     @without_collection()

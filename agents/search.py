@@ -79,7 +79,7 @@ class GuidedSearch:
     """
 
     def __init__(self, guide: Guide, samples: int = 48, hints: Sequence[Mapping[str, Any]] = ()) -> None:
-        self.guide, self.name, self._samples, self._hints = guide, guide.name, samples, hints
+        self.guide, self.name, self._samples, self.hints = guide, guide.name, samples, hints
         self._pool = Pool(guide)
 
     @without_collection()
@@ -95,7 +95,7 @@ class GuidedSearch:
         for guide, own in ((self.guide, samples - analytic), (Guide(), analytic)):
             if own:
                 pool.add(sample(start, [0.0, *np.linspace(0.6, 1.6, own - 1)], guide.logits, random))
-        pool.add(hinted := [space.complete(choices) for choices in self._hints])
+        pool.add(hinted := [space.complete(choices) for choices in self.hints])
 
         parents = [space.complete(record.choices) for record in session.ranked()[: _PARENTS // 2] if record.choices]
         parents = (parents + pool.pick(_PARENTS - len(parents)))[: max(1, budget // 4)]

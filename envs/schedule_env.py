@@ -17,7 +17,7 @@ from rlsched.ir.workload import Workload
 from rlsched.lower import Pass, checked_passes
 from rlsched.measure.builder import Builder
 from rlsched.measure.pool import Failure
-from rlsched.measure.records import Records
+from rlsched.measure.records import Finder, Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
@@ -31,6 +31,7 @@ from rlsched.workloads.specs import parse_spec
 FAILURE_PENALTY = -2.0
 _MODES = {"guided": 4, "free": 32}  # with the usual number of changes to a complete schedule
 _REWARDS = ("measured", "model")
+_FINDER = Finder("", "the environment")  # With no key, it takes the time of any stored kernel.
 _MASKED_MOVES = 32  # in one episode, before it is truncated
 
 
@@ -98,7 +99,8 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
             backends.require_device(self.target)
         self._reward, self._max_changes = reward, _MODES[mode] if max_changes is None else max_changes
         self._is_free, self._extensions = mode == "free", Extensions.of(rules, mutators, postprocessors)
-        self._measuring = _Measuring(self.target, builder, runner, passes)
+        apart = (*self._extensions.rules, *self._extensions.postprocessors)
+        self._measuring = _Measuring(self.target, builder, runner, passes, None, apart, _FINDER)
         self.action_space = gymnasium.spaces.Discrete(TABLE)
         self.observation_space = gymnasium.spaces.Dict(
             {name: gymnasium.spaces.Box(-BOUND, BOUND, shape, np.float32) for name, shape in SHAPES.items()}
@@ -225,4 +227,4 @@ class _Measuring:
         if workload.key not in self._sessions:
             self._sessions[workload.key] = Session(workload, target, self._records[1], *options)
         (record,) = self._sessions[workload.key].measure([(state.candidate.schedule, state.candidate.choices)])
-        return record.failure or record.latency or math.inf
+        return record.failure or float(record.latency or math.inf)

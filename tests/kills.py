@@ -15,10 +15,11 @@ from pathlib import Path
 CHILD = """
 import sys, rlsched
 from rlsched.measure.session import Session
+from rlsched.measure.stalls import Stalled
 
 def noting(session, *arguments, original=Session._try):
     before, record = session.measured, original(session, *arguments)
-    if session.records and session.measured > before:
+    if session.records and session.measured > before and not isinstance(record.latency, Stalled):
         print(session.workload.key, record.code, flush=True)
     return record
 

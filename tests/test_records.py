@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import pytest
 from kills import kill_repeatedly
 
+import rlsched
 from rlsched import Error, Graph, targets
 from rlsched.measure import session
 from rlsched.measure.pool import Failure
@@ -149,13 +151,42 @@ def test_a_home_that_cannot_be_made_is_explained(tmp_path, monkeypatch):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("pragma", "cause"), [("query_only = ON", "readonly"), ("max_page_count = 1", "full")])
+@pytest.mark.parametrize(
+    ("pragma", "cause"), [("query_only = ON", "read-only"), ("max_page_count = 1", "disk is full")]
+)
 def test_a_read_only_or_full_store_keeps_what_it_has(store, pragma, cause):
     store.add(WORKLOAD, "s", TIMED)
     store._db.execute(f"PRAGMA {pragma}")
     with pytest.raises(Error, match=f"{cause}.*RLSCHED_HOME"):
         store.add(WORKLOAD, "s", FAILED._replace(choices={"padding": "x" * 50_000}))
     assert store.find(WORKLOAD, "s") == [TIMED]
+
+
+def test_a_commit_waits_for_the_disk(store):
+    assert store._db.execute("PRAGMA synchronous").fetchone() == (3,)
+
+
+def test_a_home_that_is_deleted_while_in_use_is_explained(store):
+    shutil.rmtree(home())
+    with pytest.raises(Error, match="deleted or moved while in use"):
+        store.add(WORKLOAD, "s", TIMED)
+
+
+def test_an_optional_store_that_cannot_be_written_is_read_and_then_done_without(store, caplog):
+    store.add(WORKLOAD, "s", TIMED)
+    with contextlib.closing(Records(optional=True)) as cache:
+        cache._db.execute("PRAGMA query_only = ON")
+        assert cache.find(WORKLOAD, "s") == [TIMED]
+        cache.add(WORKLOAD, "s", FAILED)
+    assert store.find(WORKLOAD, "s") == [TIMED] and "stores no trials" in caplog.text
+
+
+@pytest.mark.parametrize("spoiled", ["home", "home/records.sqlite"])
+def test_zero_trials_need_no_store(tmp_path, spoiled):
+    (path := tmp_path / spoiled).parent.mkdir(exist_ok=True)
+    path.write_text("mine" * 100)
+    assert "@rlsched_run" in rlsched.tune(WORKLOAD, target="cpu", trials=0).source
+    assert path.read_text() == "mine" * 100
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can write anywhere")

@@ -60,11 +60,15 @@ def test_torchs_thread_count_is_followed_as_it_changes(large_host, monkeypatch):
 
 
 BOUND = """
-import os, sys
+import os
+from rlsched.measure.pool import Worker
 from rlsched.targets import threads
 
 threads.openmp()  # as importing torch does
 print(len(os.sched_getaffinity(0)) < len(threads.usable_cpus()), threads.thread_count(), threads.process_count())
+worker = Worker("test", lambda: lambda: len(os.sched_getaffinity(0)), {})
+worker.send()
+print(worker.receive(60))
 """
 
 
@@ -74,4 +78,4 @@ print(len(os.sched_getaffinity(0)) < len(threads.usable_cpus()), threads.thread_
 )
 def test_binding_does_not_hide_the_other_cores(binding):
     printed = subprocess.check_output([sys.executable, "-c", BOUND], env=os.environ | binding, text=True)
-    assert printed.split() == ["True", str(threads.thread_count()), str(threads.process_count())]
+    assert printed.split() == ["True", str(threads.thread_count()), str(threads.process_count()), str(len(CPUS))]

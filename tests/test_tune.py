@@ -217,7 +217,7 @@ sys.modules["cupy"] = None
 import numpy, rlsched
 kernel = rlsched.tune("{SPEC}", target="cuda:sm_90", trials=0, strategy="random", passes=[(3, lambda p: p)])
 kernel.save("k.json")
-loaded = rlsched.load("k.json", target="cuda:sm_90")
+loaded = rlsched.load("k.json", target="cuda:sm_90", passes=[(3, lambda p: p)])
 print("__global__" in kernel.source, kernel.latency, loaded.source == kernel.source)
 try:
     kernel(numpy.ones((24, 16), "float32"), numpy.ones((16, 40), "float32"))

@@ -10,13 +10,14 @@ import typer
 import rlsched
 from rlsched.cli.common import Cluster, Spec, TargetName
 from rlsched.errors import Error
+from rlsched.files import check_versioned_overwrite
 from rlsched.tuning.progress import duration, progress_bar
 
 
 def tune(
     workload: Spec,
     target: TargetName = "auto",
-    trials: Annotated[int, typer.Option(help="The most kernels to measure, stored ones included; 0 times none.")] = 32,
+    trials: Annotated[int, typer.Option(help="The most kernels to measure, resumed ones included; 0 times none.")] = 32,
     seconds: Annotated[float | None, typer.Option(help="A wall-clock budget.")] = None,
     strategy: Annotated[str, typer.Option(help="policy, evolutionary or random.")] = "policy",
     policy: Annotated[Path | None, typer.Option(help="A training run's folder.")] = None,
@@ -28,6 +29,10 @@ def tune(
     """Find a fast, checked kernel for a workload."""
     if save and not save.expanduser().parent.is_dir():
         raise Error(f"cannot write {save}: there is no folder {save.parent}; make it, or save elsewhere")
+    if save:
+        from rlsched.backends.kernel import FORMAT
+
+        check_versioned_overwrite(save.expanduser(), FORMAT)  # Now, and not after a long search.
     try:
         with progress_bar() as bar:
             task = bar.add_task("tuning", total=trials)
@@ -55,4 +60,6 @@ def tune(
     print(f"{report['workload']} on {report['target']}: {duration(kernel.latency) if kernel.latency else 'not timed'}")
     failures = "".join(f", {count} x {kind}" for kind, count in report["failures"].items())
     print(f"{report['trials']} trials ({report['measured']} new{failures}) in {report['tune_seconds']:.1f} s")
-    print(f"guided by: {report['guide']}")
+    print(f"guided by: {report['strategy']}")
+    if report["guide"] != report["strategy"]:
+        print(f"the kernel is a stored one, found by: {report['guide']}")

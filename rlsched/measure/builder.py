@@ -12,6 +12,7 @@ from rlsched.errors import Error
 from rlsched.lower import Pass
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.pool import Failure, Worker, check_options, run_all
+from rlsched.measure.turns import one_thread_at_a_time, sharing_the_cpu
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 from rlsched.targets.threads import process_count
@@ -69,10 +70,12 @@ class Builder:
         environment = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "false"}
         return Worker("build", functools.partial(_Service, *self.hooks), environment)
 
+    @one_thread_at_a_time()
     def warm_up(self, count: int) -> None:
         """Start enough workers for `count` builds at once, without waiting for them."""
         self._pool += [self._start() for _ in range(min(self.workers, count) - len(self._pool))]
 
+    @one_thread_at_a_time()
     def build(
         self,
         schedules: Sequence[Schedule],
@@ -88,7 +91,8 @@ class Builder:
             if worker.served >= _BUILDS_PER_WORKER:
                 worker.stop()
         sent = dict(constants or {}) if self.hooks[0] else {}
-        return run_all(self._pool, self._start, [(s, target, passes, sent) for s in schedules], self.timeout)
+        with sharing_the_cpu():
+            return run_all(self._pool, self._start, [(s, target, passes, sent) for s in schedules], self.timeout)
 
     def _expect(self, passes: Sequence[tuple[int, Pass]]) -> None:
         """Workers import a pass by its name, so old ones might not find it, or run it as it was before an edit."""
@@ -99,6 +103,7 @@ class Builder:
             self.close()
         self._passes = digest
 
+    @one_thread_at_a_time()
     def close(self) -> None:
         self._path, self._passes = list(sys.path), ""
         while self._pool:

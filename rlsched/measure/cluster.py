@@ -208,6 +208,9 @@ class _Runner(Runner):
     def prepare(self, workload: Workload, target: Target) -> Any:
         pass
 
+    def await_reference(self, workload: Workload, target: Target, seconds: float) -> bool:
+        return self._on_a_node("await_reference", target, workload, target, seconds)
+
     def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
         # Whatever was expected and never asked for has to end before cores are used for anything else.
         wait([future for future in self._expected.values() if not future.cancel()])

@@ -1,9 +1,11 @@
 """Who takes part in a playoff, and how its times are made comparable with the stored ones."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 
 from rlsched.measure.records import Record
+from rlsched.measure.stalls import Stalled
 
 # Of a kernel's time to the best: a new one plays within the first, and an earlier one is a yardstick within the second.
 _CONTENDS, _CLOSE = 2.0, 1.5
@@ -20,7 +22,12 @@ def _within(ratio: float, records: Iterable[Record], everyone: Iterable[Record],
 
 
 def contenders(batch: Sequence[Record], earlier: Sequence[Record]) -> list[Record]:
-    return _within(_CONTENDS, batch, [*earlier, *batch], _QUICK_SECONDS)
+    close = _within(_CONTENDS, batch, [*earlier, *batch], _QUICK_SECONDS)
+    return close + [record for record in stalled(batch) if record not in close]
+
+
+def stalled(records: Iterable[Record]) -> list[Record]:
+    return [record for record in records if isinstance(record.latency, Stalled)]
 
 
 def yardsticks(earlier: Sequence[Record]) -> list[Record]:
@@ -35,17 +42,35 @@ def leaders(earlier: Sequence[Record], count: int) -> list[Record]:
     return sorted(_within(_CLOSE, earlier, earlier), key=lambda record: record.latency or 0)[:count]
 
 
+def finalists(own: Sequence[Record], others: Sequence[Record], count: int) -> list[Record]:
+    """A search's fastest, the last final's winner, and two of other searches, which take no place from its own."""
+    others = _within(_CLOSE, others, own, 0 if own else math.inf)
+    close = leaders(own, count) + leaders(others, 2)
+    return close + [record for record in (*own, *others) if record.retimed and record not in close]
+
+
+def best(records: Sequence[Record]) -> Record | None:
+    """The last final's winner, unless a far faster kernel has come since."""
+    if (fastest := min(records, key=lambda record: record.latency or 0, default=None)) is None:
+        return None
+    limit = _CLOSE * (fastest.latency or 0)
+    return next((r for r in records if r.retimed and min(r.retimed, r.latency or 0) <= limit), fastest)
+
+
 def revised(
     batch: Sequence[Record], again: Sequence[Record], sticks: Sequence[Record], times: dict[str, float]
 ) -> list[Record]:
     """With the playoff's `times`, by code. They replace the batch's rough ones, and are averaged into the others."""
-    drifts = [(record.latency or 0) / times[record.code] for record in sticks]
+    times = {code: seconds for code, seconds in times.items() if not isinstance(seconds, Stalled)}
+    drifts = [(record.latency or 0) / times[record.code] for record in sticks if record.code in times]
     scale = statistics.geometric_mean([drift for drift in drifts if 1 / _STALL < drift < _STALL] or [1])
 
     def settled(record: Record, before: float, trust: float) -> Record:
         now = scale * times[record.code] if record.code in times else before
-        stalled = not 1 / _STALL < now / before < _STALL
-        return record._replace(latency=min(before, now) if stalled else now * (before / now) ** trust)
+        if isinstance(record.latency, Stalled):
+            return record._replace(latency=now) if record.code in times else record
+        is_stall = not 1 / _STALL < now / before < _STALL
+        return record._replace(latency=min(before, now) if is_stall else now * (before / now) ** trust)
 
     new = [settled(record, scale * record.latency, 0) for record in batch if record.latency]
     return new + [settled(record, record.latency, 0.5) for record in again if record.latency]

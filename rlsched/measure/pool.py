@@ -15,14 +15,19 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
 
 from rlsched.errors import Error
+from rlsched.targets.threads import usable_cpus
 
 _START_SECONDS = 120
 _LONGEST_SECONDS = 36_000
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_LACK_OF_MEMORY = ("MemoryError", "out of memory", "bad_alloc", "Cannot allocate memory")
+ATTEMPTS = 3  # at a request whose worker is killed from outside
 
 
 class Failure(NamedTuple):
@@ -30,6 +35,20 @@ class Failure(NamedTuple):
 
     kind: str
     message: str
+
+    @property
+    def was_killed(self) -> bool:
+        """By a user, or by Linux for lack of memory."""
+        return self.message.startswith(tuple(f"the worker died: {signal.strsignal(own)}." for own in _FROM_OUTSIDE))
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the cause may be the machine's state or the caller's timeout, and not the kernel."""
+        return self.was_killed or self.kind.endswith("timeout") or any(own in self.message for own in _LACK_OF_MEMORY)
+
+
+def was_killed(answer: Any) -> bool:
+    return isinstance(answer, Failure) and answer.was_killed
 
 
 def check_options(role: str, timeout: Any, **hooks: Any) -> None:
@@ -74,7 +93,7 @@ class Worker:
         with theirs:
             # In a session of its own, so that Ctrl-C reaches the caller alone.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rlsched.measure.serve", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "rlsched.measure.serve", str(theirs.fileno()), *map(str, usable_cpus())],
                 env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stderr=self._log,
@@ -84,6 +103,7 @@ class Worker:
             )
         self.connection = Connection(ours.detach())
         self.stop = weakref.finalize(self, _end, self.process, self._log, os.getpid())
+        self._death: Failure | None = None
         self._alarm: threading.Timer | None = None
         _WORKERS.add(self)
         self._post(recipe)
@@ -101,7 +121,9 @@ class Worker:
     def send(self, *request: Any) -> None:
         """Waits for the process to start first, so that no request's timeout pays for that."""
         if not self._is_ready:
-            if isinstance(greeting := self.receive(_START_SECONDS), Failure):
+            if was_killed(greeting := self.receive(_START_SECONDS)):
+                return  # The next `receive` reports it.
+            if isinstance(greeting, Failure):
                 self.stop()
                 raise Error(f"a {self.role} worker could not start: {greeting.message}")
             self._is_ready = True
@@ -113,6 +135,8 @@ class Worker:
             self.connection.send_bytes(message)
 
     def receive(self, timeout: float) -> Any:
+        if self._death:
+            return self._death
         try:
             if self.connection.poll(min(max(0.0, timeout), _LONGEST_SECONDS)):
                 return self.connection.recv()
@@ -122,7 +146,8 @@ class Worker:
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             said = self._log.read().decode(errors="replace").strip()
             self.stop()
-            return Failure(f"{self.role} crash", f"the worker died: {cause}. {said}".strip())
+            self._death = Failure(f"{self.role} crash", f"the worker died: {cause}. {said}".strip())
+            return self._death
         self.stop()
         return Failure(f"{self.role} timeout", "it did not finish in time, and its worker was replaced")
 
@@ -130,11 +155,16 @@ class Worker:
     def is_alive(self) -> bool:
         return self.stop.alive and self.process.poll() is None
 
+    @property
+    def resident_bytes(self) -> int:
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1] if self.is_alive else 0
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
 
 def run_all(workers: list[Worker], start: Callable[[], Worker], requests: Sequence[Any], timeout: float) -> list[Any]:
-    """Each request's result or failure, in order. Dead workers in the list are replaced."""
+    """Each request's result or failure, in order. Dead workers are replaced, and a killed one's request is repeated."""
     results: list[Any] = [None] * len(requests)
-    waiting = list(enumerate(requests))[::-1]
+    waiting, attempts = list(enumerate(requests))[::-1], [0] * len(requests)
     busy: dict[int, tuple[int, float]] = {}
     try:
         while waiting or busy:
@@ -152,6 +182,9 @@ def run_all(workers: list[Worker], start: Callable[[], Worker], requests: Sequen
                 if workers[slot].connection in ready or time.monotonic() >= deadline:
                     results[position] = workers[slot].receive(0)
                     del busy[slot]
+                    attempts[position] += 1
+                    if was_killed(results[position]) and attempts[position] < ATTEMPTS:
+                        waiting.append((position, requests[position]))
     finally:
         for slot in busy:  # Interrupted: its answer would be taken for the next request's.
             workers[slot].stop()

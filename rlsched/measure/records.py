@@ -1,13 +1,16 @@
 """Records: every trial, in SQLite. They hold data only: JSON and numbers."""
 
 import contextlib
+import functools
 import json
+import logging
 import math
 import os
+import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import platformdirs
 
@@ -25,9 +28,19 @@ CREATE TABLE IF NOT EXISTS records (
     PRIMARY KEY (workload, setting, code)
 );
 """
+# Made with its first row. A store is whole without it, so the format's version does not depend on it.
+_FINDERS = """
+CREATE TABLE IF NOT EXISTS finders (
+    workload TEXT NOT NULL, setting TEXT NOT NULL, code TEXT NOT NULL, finder TEXT NOT NULL, name TEXT NOT NULL,
+    PRIMARY KEY (workload, setting, finder, code)
+)
+"""
 _CHOSEN = "(instr(lower(name), lower(:match)) OR instr(lower(setting), lower(:match)))"
 # `nearest` looks through this many of the latest workloads and compares this many, to stay quick in a large store.
 _LATEST, _COMPARED = 1000, 128
+_LOCKED_SECONDS, _OPTIONAL_LOCKED_SECONDS = 60, 10  # to wait for another process's transaction
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Summary(NamedTuple):
@@ -52,6 +65,13 @@ class Record(NamedTuple):
     retimed: float | None = None
 
 
+class Finder(NamedTuple):
+    """What proposed a kernel. Searches with the same `key` continue one another; `name` is for reports."""
+
+    key: str
+    name: str
+
+
 def home() -> Path:
     return Path(os.environ.get("RLSCHED_HOME") or platformdirs.user_cache_dir("rlsched")).expanduser()
 
@@ -63,30 +83,72 @@ def _loops(definition: dict[str, Any]) -> tuple[list[Any], list[int]]:
     return form, [extent for shape, over in stages for extent in shape + over]
 
 
+@functools.cache
+def _say_once(message: str) -> None:
+    logging.getLogger("rlsched").warning(message)
+
+
+def _unless_optional(method: Callable[Concatenate["Records", _P], _T]) -> Callable[Concatenate["Records", _P], _T]:
+    """A method that a search calls, and that an optional store's failure must not stop."""
+
+    def guarded(records: "Records", /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        try:
+            with records._explained():
+                return method(records, *arguments, **options)
+        except Error as error:
+            records._do_without(error)
+            return method(records, *arguments, **options)
+
+    return guarded
+
+
 class Records:
     """A store that several processes may share. `setting` is everything but the workload that a timing depends on."""
 
-    def __init__(self, path: Path | None = None, must_exist: bool = False) -> None:
-        """With `must_exist`, a store that does not exist is an error and is not made."""
+    def __init__(self, path: Path | None = None, must_exist: bool = False, optional: bool = False) -> None:
+        """With `must_exist`, a store that does not exist is an error and is not made.
+
+        An `optional` store is a cache: if it cannot be read or written, that is said once, and nothing is stored.
+        """
         self.path = Path(path).expanduser() if path else home() / "records.sqlite"
+        self._optional, self._was_opened = optional, False
         if must_exist and not self.path.is_file():
             raise Error(f"there are no records at {self.path}; give the path of a records file")
-        with self._explained():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
-            census = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
-            version, tables = self._db.execute(census).fetchone()
-            if version == 0 and (tables or must_exist):
-                raise Error(f"{self.path} is not a file of rlsched's records; move it, or give another")
-            if version > FORMAT_VERSION:
-                raise Error(
-                    f"{self.path} has format {version}, newer than this rlsched's {FORMAT_VERSION}; "
-                    "upgrade rlsched, or set RLSCHED_HOME elsewhere"
-                )
-            # A commit survives the process being killed. Waiting for the disk as well would cost more than a trial.
-            self._db.execute("PRAGMA synchronous = OFF")
-            if version == 0:
-                self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+        try:
+            with self._explained():
+                self._open(must_exist)
+        except Error as error:
+            self._do_without(error)
+
+    def _open(self, must_exist: bool) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        timeout = _OPTIONAL_LOCKED_SECONDS if self._optional else _LOCKED_SECONDS
+        self._db = sqlite3.connect(self.path, timeout=timeout, isolation_level=None, check_same_thread=False)
+        self._was_opened = True
+        census = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
+        version, tables = self._db.execute(census).fetchone()
+        if version == 0 and (tables or must_exist):
+            raise Error(f"{self.path} is not a file of rlsched's records; move it, or give another")
+        if version > FORMAT_VERSION:
+            raise Error(
+                f"{self.path} has format {version}, newer than this rlsched's {FORMAT_VERSION}; "
+                "upgrade rlsched, or set RLSCHED_HOME elsewhere"
+            )
+        # A commit survives a power cut. A write-ahead log would be quicker, but a store that has one is several
+        # files, and cannot be read from a read-only folder or shared over a network.
+        self._db.execute("PRAGMA synchronous = EXTRA")
+        if version == 0:
+            self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+
+    def _do_without(self, error: Error) -> None:
+        """An empty store in memory takes an optional one's place."""
+        if not self._optional:
+            raise error
+        _say_once(f"rlsched goes on, and stores no trials: {error}")
+        if self._was_opened:
+            self.close()
+        self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -94,65 +156,129 @@ class Records:
             yield
         except (sqlite3.Error, OSError, ValueError, LookupError, TypeError) as error:
             raise Error(
-                f"cannot use the records in {self.path}: {error}. Mend or move it, or set RLSCHED_HOME elsewhere"
+                f"cannot use the records in {self.path}: {self._diagnosis(error)}, or set RLSCHED_HOME elsewhere"
             ) from error
+
+    def _diagnosis(self, error: Exception) -> str:
+        """The cause and a remedy, as SQLite's own words often point elsewhere."""
+        name = getattr(error, "sqlite_errorname", "")
+        if name == "SQLITE_READONLY_DBMOVED" or (self._was_opened and not os.path.exists(self.path)):
+            return "the file was deleted or moved while in use. Run the command again"
+        is_full = os.path.isdir(self.path.parent) and shutil.disk_usage(self.path.parent).free < 1 << 16
+        if is_full or name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+            return f"the disk is full, or a quota or a limit on file size was reached ({error}). Make room"
+        if name.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")) or isinstance(error, OSError):
+            return f"the file or its folder is read-only, or cannot be made ({error}). Allow writing there"
+        if name.startswith("SQLITE_BUSY"):
+            return "another process keeps them locked. Wait for it"
+        return f"{error}. Mend or move the file"
 
     def _execute(self, sql: str, *values: Any) -> list[Any]:
         with self._explained():
             return self._db.execute(sql, values).fetchall()
 
-    def add(self, workload: Workload, setting: str, record: Record) -> None:
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def _has_finders(self) -> bool:
+        return bool(self._execute("SELECT 1 FROM sqlite_master WHERE name = 'finders'"))
+
+    @_unless_optional
+    def add(self, workload: Workload, setting: str, record: Record, finder: Finder | None = None) -> None:
+        with self._transaction():
+            self._insert(workload, setting, record)
+            if finder:
+                self._credit(workload, setting, [record.code], finder)
+
+    def _insert(self, workload: Workload, setting: str, record: Record) -> None:
         if not self._execute("SELECT 1 FROM workloads WHERE key = ?", workload.key):
             definition = json.dumps(workload.to_json())
-            self._execute("INSERT OR IGNORE INTO workloads VALUES (?, ?, ?)", workload.key, workload.name, definition)
+            self._execute("INSERT INTO workloads VALUES (?, ?, ?)", workload.key, workload.name, definition)
         self._execute(
             "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             *(workload.key, setting, record.code, json.dumps(record.trace), json.dumps(record.choices)),
             *(record.latency, *(record.failure or (None, None)), record.retimed),
         )
 
-    def revise(self, workload: Workload, setting: str, record: Record) -> None:
-        """Replace a record's latency with a better figure."""
-        sql = "UPDATE records SET latency = ? WHERE workload = ? AND setting = ? AND code = ?"
-        self._execute(sql, record.latency, workload.key, setting, record.code)
+    @_unless_optional
+    def credit(self, workload: Workload, setting: str, codes: Sequence[str], finder: Finder) -> None:
+        """Count these stored trials as the finder's."""
+        with self._transaction():
+            self._credit(workload, setting, codes, finder)
 
+    def _credit(self, workload: Workload, setting: str, codes: Sequence[str], finder: Finder) -> None:
+        self._execute(_FINDERS)
+        for code in codes:
+            self._execute("INSERT OR IGNORE INTO finders VALUES (?, ?, ?, ?, ?)", workload.key, setting, code, *finder)
+
+    @_unless_optional
+    def revise(self, workload: Workload, setting: str, records: Sequence[Record]) -> None:
+        """Replace the records' latencies with better figures."""
+        sql = "UPDATE records SET latency = ? WHERE workload = ? AND setting = ? AND code = ? AND failure IS NULL"
+        with self._transaction():
+            self._db.executemany(sql, [(record.latency, workload.key, setting, record.code) for record in records])
+
+    @_unless_optional
     def crown(self, workload: Workload, setting: str, code: str, latency: float) -> None:
         """Note the winner of a final, with its fresh time."""
         sql = "UPDATE records SET retimed = CASE code WHEN ? THEN ? END WHERE workload = ? AND setting = ?"
         self._execute(sql, code, latency, workload.key, setting)
 
+    @_unless_optional
     def find(self, workload: Workload, setting: str) -> list[Record]:
         """Oldest first."""
         sql = (
             "SELECT code, trace, choices, latency, failure, message, retimed FROM records"
             " WHERE workload = ? AND setting = ? ORDER BY rowid"
         )
-        with self._explained():
-            return [
-                Record(code, json.loads(trace), json.loads(choices), latency, kind and Failure(kind, message), retimed)
-                for code, trace, choices, latency, kind, message, retimed in self._execute(sql, workload.key, setting)
-            ]
+        return [
+            Record(code, json.loads(trace), json.loads(choices), latency, kind and Failure(kind, message), retimed)
+            for code, trace, choices, latency, kind, message, retimed in self._execute(sql, workload.key, setting)
+        ]
 
-    def nearest(self, workload: Workload, setting: str, count: int, within: float = math.inf) -> list[dict[str, Any]]:
-        """The winning choices of other workloads with the same loops. Distance is the product of extents' ratios."""
+    @_unless_optional
+    def finders(self, workload: Workload, setting: str) -> list[tuple[str, Finder]]:
+        """Each kernel's code with each finder that measured it, oldest first."""
+        sql = "SELECT code, finder, name FROM finders WHERE workload = ? AND setting = ? ORDER BY rowid"
+        rows = self._execute(sql, workload.key, setting) if self._has_finders() else []
+        return [(code, Finder(key, name)) for code, key, name in rows]
+
+    @_unless_optional
+    def nearest(
+        self, workload: Workload, setting: str, count: int, within: float = math.inf, finder: Finder | None = None
+    ) -> list[dict[str, Any]]:
+        """The winning choices of other workloads with the same loops. Distance is the product of extents' ratios.
+
+        With a `finder`, only its own trials count.
+        """
+        if finder and not self._has_finders():
+            return []
+        timed = "records.setting = :setting AND latency IS NOT NULL"
+        if finder:
+            timed += (
+                " AND EXISTS (SELECT 1 FROM finders WHERE (finders.workload, finders.setting, finder, finders.code)"
+                " = (records.workload, :setting, :finder, records.code))"
+            )
         others = (
             f"SELECT key, definition FROM workloads WHERE rowid > (SELECT max(rowid) FROM workloads) - {_LATEST}"
-            " AND key != ? AND json_array_length(definition, '$.stages') = ?"
-            " AND EXISTS (SELECT 1 FROM records WHERE workload = key AND setting = ? AND latency IS NOT NULL)"
+            " AND key != :key AND json_array_length(definition, '$.stages') = :stages"
+            f" AND EXISTS (SELECT 1 FROM records WHERE workload = key AND {timed})"
             f" ORDER BY rowid DESC LIMIT {_COMPARED}"
         )
-        winner = (
-            "SELECT choices FROM records WHERE workload = ? AND setting = ? AND latency IS NOT NULL"
-            " ORDER BY retimed IS NULL, latency LIMIT 1"
-        )
-        with self._explained():
-            (form, extents), found = _loops(workload.to_json()), []
-            for key, definition in self._execute(others, workload.key, len(workload.stages), setting):
-                its_form, its_extents = _loops(json.loads(definition))
-                if its_form == form:
-                    found.append((math.prod(max(a / b, b / a) for a, b in zip(extents, its_extents, strict=True)), key))
-            near = [key for distance, key in sorted(found)[:count] if distance < within]
-            return [json.loads(self._execute(winner, key, setting)[0][0]) for key in near]
+        winner = f"SELECT choices FROM records WHERE workload = :key AND {timed} ORDER BY retimed IS NULL, latency"
+        values = {"setting": setting, "finder": finder and finder.key, "stages": len(workload.stages)}
+        (form, extents), found = _loops(workload.to_json()), []
+        for key, definition in self._db.execute(others, values | {"key": workload.key}).fetchall():
+            its_form, its_extents = _loops(json.loads(definition))
+            if its_form == form:
+                found.append((math.prod(max(a / b, b / a) for a, b in zip(extents, its_extents, strict=True)), key))
+        near = [key for distance, key in sorted(found)[:count] if distance < within]
+        return [
+            json.loads(self._db.execute(f"{winner} LIMIT 1", values | {"key": key}).fetchall()[0][0]) for key in near
+        ]
 
     def contents(self) -> list[tuple[Workload, str]]:
         """Each workload with each setting that it has records for."""
@@ -177,8 +303,7 @@ class Records:
         if self.path.samefile(source.path):
             return 0
         added = 0
-        with self._explained(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
+        with self._explained(), self._transaction():
             for definition, setting in chosen:
                 with source._explained():
                     workload = Workload.from_json(json.loads(definition))
@@ -186,8 +311,10 @@ class Records:
                 has_winner = any(record.retimed for record in known.values())
                 for record in source.find(workload, setting):
                     if record.code not in known:
-                        self.add(workload, setting, record._replace(retimed=None) if has_winner else record)
+                        self._insert(workload, setting, record._replace(retimed=None) if has_winner else record)
                         added += 1
+                for code, finder in source.finders(workload, setting):
+                    self._credit(workload, setting, [code], finder)
         return added
 
     def prune(self, keep: int, match: str = "") -> int:
@@ -199,6 +326,11 @@ class Records:
         )
         with self._explained():
             deleted = self._db.execute(sql, {"match": match, "keep": keep}).rowcount
+            if self._has_finders():
+                self._execute(
+                    "DELETE FROM finders WHERE NOT EXISTS (SELECT 1 FROM records WHERE (workload, setting, code)"
+                    " = (finders.workload, finders.setting, finders.code))"
+                )
             self._db.execute("VACUUM")
         return deleted
 

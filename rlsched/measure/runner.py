@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,9 +16,10 @@ from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
 from rlsched.ir.workload import Workload
 from rlsched.measure.check import Bench, inputs_and_answers
-from rlsched.measure.pool import Failure, Worker, check_options
+from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
+from rlsched.measure.stalls import median
 from rlsched.measure.timers import CpuTimer, CudaTimer
-from rlsched.measure.turns import turn_on
+from rlsched.measure.turns import one_thread_at_a_time, sharing_the_cpu, turn_on
 from rlsched.targets import CpuTarget, Target
 
 AllocateHook = Callable[[Workload], Sequence[np.ndarray]]
@@ -33,6 +33,8 @@ _ROUNDS, _BRIEF_ROUNDS = 5, 4
 _KEPT_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}
 # An idle GPU worker is stopped, since the user's model needs its memory. Builds may be under way after `prepare`.
 _IDLE_SECONDS, _IDLE_PREPARED_SECONDS = 5, 120
+# A CPU's is stopped only if it is large, and late enough to keep its references through a round of learning.
+_IDLE_CPU_SECONDS, _LARGE_BYTES = 30, 320 << 20
 _DEVICES_UNAVAILABLE = 46  # in cudaError_t
 
 
@@ -69,6 +71,8 @@ class _Service:
             self.xp, self.timer = cupy, CudaTimer(flush_cache)
 
     def __call__(self, method: str, *arguments: Any) -> Any:
+        if isinstance(self.timer, CpuTimer):
+            self.timer.restart()
         return getattr(self, method)(*arguments)
 
     def prepare(self, workload: Workload) -> None:
@@ -112,7 +116,7 @@ class _Service:
 
     def _time(self, run: Callable[[], None], cutoff: float) -> float:
         if not self.evaluate:
-            return statistics.median(self.timer(run, cutoff))
+            return median(self.timer(run, cutoff))
         samples = np.asarray(given := self.evaluate(run), float)
         if not (samples.size and ((samples > 0) & (samples < math.inf)).all()):
             raise Error(f"the evaluate hook returned {given!r}; it must return a list of positive seconds")
@@ -134,7 +138,7 @@ class _Service:
 
         def turn_of(run: Callable[[], None]) -> float:
             if brief and isinstance(self.timer, CpuTimer) and not self.evaluate:
-                return statistics.median(self.timer.brief(run))
+                return median(self.timer.brief(run))
             return self._time(run, math.inf)
 
         try:
@@ -144,7 +148,7 @@ class _Service:
                 for n in range(len(runs))[:: -1 if turn % 2 else 1]:
                     if time.monotonic() < deadline or not times[0]:
                         times[n].append(turn_of(runs[n]))
-            return [statistics.median(own or [math.inf]) for own in times]
+            return [median(own or [math.inf]) for own in times]
         finally:
             if self.cleanup:
                 self.cleanup()
@@ -173,6 +177,7 @@ class Runner:
         self._workload: str | None = None
         self._is_preparing = False
 
+    @one_thread_at_a_time()
     def warm_up(self, target: Target) -> Worker:
         """Start the worker, without waiting for it."""
         backends.require_device(target)
@@ -185,13 +190,15 @@ class Runner:
             pinned = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores", "OPENBLAS_NUM_THREADS": "1"}
             make = functools.partial(_Service, target, self.flush_cache, *self.hooks)
             self._worker, self._target = Worker("run", make, pinned if target.kind == "cpu" else {}), target
-        self._stop_when_idle(_IDLE_PREPARED_SECONDS)
+        if not isinstance(target, CpuTarget):
+            self._stop_when_idle(_IDLE_PREPARED_SECONDS)
         return self._worker
 
     def _stop_when_idle(self, seconds: float | None) -> None:
-        if self._worker and not isinstance(self._target, CpuTarget):
+        if self._worker:
             self._worker.stop_after(seconds)
 
+    @one_thread_at_a_time()
     def prepare(self, workload: Workload, target: Target) -> Worker:
         """Have the reference computed, without waiting for it: builds can go on meanwhile."""
         with self._in_step():
@@ -203,7 +210,33 @@ class Runner:
             if self._workload != workload.key:
                 worker.send("prepare", workload)
                 self._workload, self._is_preparing = workload.key, True
+            self._stop_when_idle(_IDLE_PREPARED_SECONDS if self._is_preparing or self._is_costly() else None)
         return worker
+
+    @one_thread_at_a_time()
+    def await_reference(self, workload: Workload, target: Target, seconds: float) -> bool:
+        """Whether it is there within `seconds`. If not, it is abandoned."""
+        worker = self.prepare(workload, target)
+        self._stop_when_idle(None)
+        with self._in_step():
+            if self._is_preparing and not worker.connection.poll(min(max(0, seconds), _REFERENCE_SECONDS)):
+                self.close()
+                return False
+        self._stop_when_idle(_IDLE_PREPARED_SECONDS)
+        return True
+
+    def _is_costly(self) -> bool:
+        """Whether an idle worker would keep memory that the user needs."""
+        is_large = self._worker is not None and self._worker.resident_bytes > _LARGE_BYTES
+        return is_large or not isinstance(self._target, CpuTarget)
+
+    @one_thread_at_a_time()
+    def release(self) -> None:
+        """At the end of a search, give back a large CPU worker's memory at once."""
+        if isinstance(self._target, CpuTarget):
+            self._stop_when_idle(None)
+            if self._is_preparing or self._is_costly():
+                self.close()
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
@@ -214,36 +247,49 @@ class Runner:
             self.close()
             raise
 
-    def _finish_preparing(self, worker: Worker) -> None:
-        if failure := self._answer(worker, _REFERENCE_SECONDS):
-            raise Error(f"the inputs and the reference result could not be made: {failure.message}")
-
     def _answer(self, worker: Worker, timeout: float) -> Any:
         if isinstance(answer := worker.receive(timeout), Failure):
             self.close()
         return answer
 
-    def _ask(self, workload: Workload, target: Target, timeout: float, *request: Any) -> Any:
-        worker = self.prepare(workload, target)
+    @one_thread_at_a_time()
+    def _ask(self, workload: Workload, target: Target, timeout: float, *request: Any, times: bool = True) -> Any:
+        for _ in range(ATTEMPTS):
+            turn = turn_on(target) if times or not isinstance(target, CpuTarget) else sharing_the_cpu()
+            unprepared, answer = self._attempt(self.prepare(workload, target), turn, timeout, request)
+            if not was_killed(unprepared or answer):
+                break
+        if unprepared:
+            raise Error(f"the inputs and the reference result could not be made: {unprepared.message}")
+        if self._is_costly():
+            self._stop_when_idle(_IDLE_CPU_SECONDS if isinstance(target, CpuTarget) else _IDLE_SECONDS)
+        return answer
+
+    def _attempt(
+        self, worker: Worker, turn: contextlib.AbstractContextManager[None], timeout: float, request: Sequence[Any]
+    ) -> tuple[Failure | None, Any]:
+        """Why the workload could not be prepared, or else the answer."""
         with self._in_step():
             self._stop_when_idle(None)
             is_new, self._is_preparing = self._is_preparing, False
-            if is_new:
-                self._finish_preparing(worker)
-            with contextlib.nullcontext() if isinstance(target, CpuTarget) else turn_on(target):
+            if is_new and (failure := self._answer(worker, _REFERENCE_SECONDS)):
+                return failure, None
+            with turn:
                 if is_new:
                     worker.send("place")
-                    self._finish_preparing(worker)
+                    if failure := self._answer(worker, _REFERENCE_SECONDS):
+                        return failure, None
                 worker.send(*request)
-                answer = self._answer(worker, timeout)
-            self._stop_when_idle(_IDLE_SECONDS)
-            return answer
+                return None, self._answer(worker, timeout)
 
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
-        return self._ask(workload, target, self.timeout, "measure", artifact, None)
+        return self._ask(workload, target, self.timeout, "measure", artifact, None, times=False)
 
     def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
-        """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly."""
+        """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly.
+
+        A time that other work on the cores kept spoiling is a `Stalled`.
+        """
         return self._ask(workload, target, self.timeout, "measure", artifact, cutoff)
 
     def compare(
@@ -261,6 +307,7 @@ class Runner:
         timeout = min(self.timeout * _ROUNDS * len(artifacts), max(0, seconds) + self.timeout)
         return self._ask(workload, target, timeout, "compare", artifacts, brief, seconds)
 
+    @one_thread_at_a_time()
     def close(self) -> None:
         if self._worker:
             self._worker.stop_after(None)

@@ -44,4 +44,6 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    # A parent that OpenMP has pinned would hand down its one core.
+    os.sched_setaffinity(0, map(int, sys.argv[2:]))
     main(Connection(int(sys.argv[1])))

@@ -2,9 +2,9 @@
 
 import collections
 import hashlib
+import itertools
 import json
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,8 +19,11 @@ from rlsched.measure import playoff
 from rlsched.measure.builder import Builder, Constants
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.pool import Failure
-from rlsched.measure.records import Record, Records
+from rlsched.measure.records import Finder, Record, Records
 from rlsched.measure.runner import Runner
+from rlsched.measure.stalls import Stalled
+from rlsched.measure.trials import Trials
+from rlsched.measure.turns import one_thread_at_a_time
 from rlsched.measure.workers import check_workers, shared_workers
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
@@ -32,9 +35,8 @@ _FINALISTS = 4
 _LEADERS, _MOST_LEADERS = 2, 16
 # Each entrant has its own scratch and constants. Kernels of a larger workload run long enough to be timed alone.
 _PLAYOFF_BYTES = 64 << 20
-# Threads take turns, as two measurements at once would spoil both.
-_TURN = threading.RLock()
 _GRACE_SECONDS = 0.5  # past a deadline, in which the final may still start a turn
+_REFERENCE_GRACE_SECONDS = 3.0  # past a deadline, in which a search that has no kernel yet waits for the reference
 
 
 def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
@@ -50,7 +52,7 @@ def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
 
 
 class Session:
-    """`trials` holds one record for each distinct kernel, stored ones first.
+    """`trials` holds one record for each distinct kernel, stored ones first. With a `finder`, it holds only that one's.
 
     `apart` is anything else whose trials must not mix with others, such as postprocessors that would reject them.
     """
@@ -65,6 +67,7 @@ class Session:
         passes: Sequence[tuple[int, Pass]] = (),
         constants: Constants | None = None,
         apart: Sequence[Any] = (),
+        finder: Finder | None = None,
     ) -> None:
         if not isinstance(passes, Iterable):
             raise Error(f"passes={passes!r} is not a list; give a list of (phase, function) pairs")
@@ -77,22 +80,24 @@ class Session:
         extras = [*self.builder.hooks, *self.runner.hooks, self.runner.flush_cache or None]
         self.setting = setting_of(target, extras + [part for pair in self.passes for part in pair])
         self.setting += f"|apart {fingerprint(*apart)}" if apart else ""
-        stored = records.find(workload, self.setting) if records else []
-        # If nothing ever worked, the cause was likelier the machine than the kernels, so they get another try.
-        stored = stored if any(record.latency for record in stored) else []
-        self.trials = {record.code: record for record in stored}
-        self.measured = 0
-        self._codes = {json.dumps(record.trace): record.code for record in stored}
+        self.finder, self._kept = finder, Trials(workload, self.setting, records, finder)
+        self.trials, self.found_by = self._kept.own, self._kept.found_by
+        self.measured, self._is_reference_late = 0, False
+        self._codes = {json.dumps(record.trace): record.code for record in self.trials.values()}
         nbytes = sum(b.nbytes for b in (*workload.inputs, *(b for stage in workload.stages for b in stage.outputs)))
         # A GPU's timings hardly drift, and a runner's hooks have a method of their own.
         self._can_play_off = target.kind == "cpu" and nbytes <= _PLAYOFF_BYTES and not any(self.runner.hooks)
         self._artifacts: dict[str, Artifact] = {}
 
     def warm_up(self, count: int) -> None:
-        with _TURN:
+        with one_thread_at_a_time():
             self.builder.warm_up(count)
             if self.target.runnable:
                 self.runner.warm_up(self.target)
+
+    def close(self) -> None:
+        """The workers live on for the next session, but one that holds much memory gives it back."""
+        self.runner.release()
 
     def known(self, schedule: Schedule) -> Record | None:
         return self.trials.get(self._codes.get(json.dumps(schedule.trace), ""))
@@ -101,9 +106,13 @@ class Session:
         """The kernels that worked, fastest first."""
         return sorted((record for record in self.trials.values() if record.latency), key=lambda r: r.latency or 0.0)
 
+    def others(self) -> list[Record]:
+        """The stored kernels of other finders that worked, fastest first."""
+        return sorted((r for r in self._kept.others.values() if r.latency), key=lambda r: r.latency or 0.0)
+
     def best(self) -> Record | None:
-        """The winner of the latest final, or else the fastest."""
-        return min(self.ranked(), key=lambda record: record.retimed is None, default=None)
+        """Whoever found it: the winner of the latest final, or else the fastest."""
+        return playoff.best(self.ranked() + self.others())
 
     def failures(self) -> collections.Counter[str]:
         return collections.Counter(record.failure.kind for record in self.trials.values() if record.failure)
@@ -118,7 +127,10 @@ class Session:
 
         Everything is built before anything is timed, and identical code is timed once.
         """
-        with _TURN:
+        with one_thread_at_a_time():
+            if candidates and not self.trials and self._kept.adopt(json.dumps(candidates[0][0].trace)):
+                self._codes |= {json.dumps(record.trace): record.code for record in self.trials.values()}
+                candidates = list(itertools.takewhile(lambda candidate: self.known(candidate[0]), candidates))
             fresh = list(dict.fromkeys(schedule for schedule, _ in candidates if not self.known(schedule)))
             earlier = list(self.trials.values())
             has_playoff = len(fresh) > 1 and self._can_play_off
@@ -126,6 +138,8 @@ class Session:
                 self.runner.prepare(self.workload, self.target)
             built = self._build_until(fresh, deadline)
             coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
+            if coming and not self._has_reference(deadline):
+                return []
             self._announce(coming, self._cutoff(has_playoff))
             results: list[Record] = []
             for schedule, choices in candidates:
@@ -135,6 +149,8 @@ class Session:
                     record = self._try(schedule, choices, built[schedule], has_playoff)
                     progress()
                 results.append(record)
+                if record.failure and schedule in built and not record.failure.kind.startswith("build"):
+                    self._has_reference(deadline)  # The worker was replaced, and has to compute it again.
             self._announce([], 0)
             batch = list(self.trials.values())[len(earlier) :]
             if has_playoff and playoff.contenders(batch, earlier):
@@ -147,7 +163,16 @@ class Session:
         """Past the deadline a search goes on until one kernel works, but not through a second timeout."""
         if time.monotonic() <= deadline:
             return False
-        return bool(self.ranked()) or any(kind.endswith("timeout") for kind in self.failures())
+        has_timed_out = self._is_reference_late or any(kind.endswith("timeout") for kind in self.failures())
+        return has_timed_out or bool(self.ranked())
+
+    def _has_reference(self, deadline: float) -> bool:
+        """Wait for the reference result, though hardly past the deadline."""
+        if deadline < math.inf and not self._is_reference_late:
+            grace = _GRACE_SECONDS if self.best() else min(self.runner.timeout, _REFERENCE_GRACE_SECONDS)
+            seconds = max(0.0, deadline - time.monotonic()) + grace
+            self._is_reference_late = not self.runner.await_reference(self.workload, self.target, seconds)
+        return deadline == math.inf or not self._is_reference_late
 
     def _build_until(self, schedules: Sequence[Schedule], deadline: float) -> dict[Schedule, Artifact | Failure]:
         """Under a deadline, only as many at once as there are workers, so that no more than one timeout is owed."""
@@ -188,9 +213,7 @@ class Session:
             record = (
                 record._replace(failure=outcome) if isinstance(outcome, Failure) else record._replace(latency=outcome)
             )
-            if self.records:
-                self.records.add(self.workload, self.setting, record)
-            self.trials[code] = record
+            self._kept.add(record)
             self.measured += 1
         self._codes[trace] = code
         return self.trials[code]
@@ -201,63 +224,73 @@ class Session:
             return
         sticks = playoff.yardsticks(earlier)
         again = list({record.code: record for record in (*sticks, *playoff.leaders(earlier, leaders))}.values())
-        if missing := [record for record in again if record.code not in self._artifacts]:
+        new = playoff.contenders(batch, earlier)
+        if missing := [record for record in (*again, *new) if record.code not in self._artifacts]:
             built = self._build_until([replay(self.workload, record.trace) for record in missing], deadline)
             # The digest says that this is the very code that passed the check.
             self._artifacts |= {own.digest: own for own in built.values() if isinstance(own, Artifact)}
-        sticks, again = ([record for record in own if record.code in self._artifacts] for own in (sticks, again))
-        if not (codes := [record.code for record in (*again, *playoff.contenders(batch, earlier))]):
+        sticks, again, new = ([r for r in own if r.code in self._artifacts] for own in (sticks, again, new))
+        if not (codes := [record.code for record in (*again, *new)]) or not self._has_reference(deadline):
             return
         times = self._compare([self._artifacts[code] for code in codes], True, deadline)
         if isinstance(times, Failure) or math.inf in times:
             return
-        for record in playoff.revised(batch, again, sticks, dict(zip(codes, times, strict=True))):
-            self.trials[record.code] = record
-            if self.records:
-                self.records.revise(self.workload, self.setting, record)
+        self._kept.revise(playoff.revised(batch, again, sticks, dict(zip(codes, times, strict=True))))
 
-    def checked(self, schedule: Schedule) -> Artifact | Failure:
-        """Build one kernel and, where the device is at hand, check it. Nothing is timed or recorded."""
-        with _TURN:
-            if self.target.runnable:
+    def checked(self, schedule: Schedule, deadline: float = math.inf) -> Artifact | Failure:
+        """Build one kernel and, where the device is at hand, check it. Nothing is timed or recorded.
+
+        Past the deadline, the very code that passed the check in a trial is not checked again.
+        """
+        with one_thread_at_a_time():
+            if self.target.runnable and time.monotonic() < deadline:
                 self.runner.prepare(self.workload, self.target)
             (built,) = self._build([schedule])
             if isinstance(built, Failure) or not self.target.runnable:
                 return built
+            has_passed = any(record.code == built.digest for record in (*self.ranked(), *self.others()))
+            if has_passed and (time.monotonic() > deadline or not self._has_reference(deadline)):
+                return built
+            if not self._has_reference(deadline):
+                raise self.no_kernel()
             return self.runner.check(built, self.workload, self.target) or built
 
     def final(self, finalists: int = _FINALISTS, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
         """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`.
 
-        Well past the deadline there is no final, and the fastest is returned with the search's own time.
+        Other finders' best take part. Well past the deadline there is no final, and the best so far is returned.
         """
-        with _TURN:
-            if self._can_play_off and (leaders := min(self.measured // 3, _MOST_LEADERS)) > finalists:
-                self._play_off([], list(self.trials.values()), leaders, deadline)
+        with one_thread_at_a_time():
+            stalled, leaders = playoff.stalled(self.trials.values()), min(self.measured // 3, _MOST_LEADERS)
+            if self._can_play_off and (stalled or leaders > finalists):
+                self._play_off(stalled, [r for r in self.trials.values() if r not in stalled], leaders, deadline)
             deadline += _GRACE_SECONDS
-            while ranked := self.ranked():
-                if time.monotonic() > deadline:
-                    if ranked[0].code in self._artifacts:
-                        return ranked[0], replay(self.workload, ranked[0].trace), self._artifacts[ranked[0].code]
-                    finalists = 1
-                # The search's times are lucky or unlucky by a few tenths at most. The last winner defends its place.
-                close = playoff.leaders(ranked, finalists)
-                entrants = close + [record for record in ranked if record.retimed and record not in close]
+            while best := self.best():
+                if time.monotonic() > deadline or not self._has_reference(deadline):
+                    schedule = replay(self.workload, best.trace)
+                    built = self._artifacts.get(best.code) or self.checked(schedule, deadline)
+                    if not isinstance(built, Failure):
+                        return best, schedule, built
+                    self._set_aside(best, built)
+                    continue
+                # The search's times are lucky or unlucky by a few tenths at most.
+                entrants = playoff.finalists(self.ranked(), self.others(), finalists)
                 schedules = [replay(self.workload, record.trace) for record in entrants]
                 if times := self._retime(entrants, schedules, deadline):
-                    latency = min(times)
-                    code, schedule = entrants[times.index(latency)].code, schedules[times.index(latency)]
-                    for record in entrants:
-                        self.trials[record.code] = record._replace(retimed=latency if record.code == code else None)
-                    if self.records:
-                        self.records.crown(self.workload, self.setting, code, latency)
-                    return self.trials[code], schedule, self._artifacts[code]
+                    is_steady = not any(isinstance(seconds, Stalled) for seconds in times)
+                    times = [
+                        min(seconds, record.latency or seconds) if isinstance(seconds, Stalled) else seconds
+                        for record, seconds in zip(entrants, times, strict=True)
+                    ]
+                    first = times.index(min(times))
+                    winner = self._kept.crown(entrants[first], times[first], is_steady)
+                    return winner, schedules[first], self._artifacts[winner.code]
             raise self.no_kernel()
 
     def _retime(self, entrants: Sequence[Record], schedules: Sequence[Schedule], deadline: float) -> list[float] | None:
         """Their fresh times; or None, once one that now fails has been set aside."""
         for record, schedule in zip(entrants, schedules, strict=True):
-            built = self._artifacts.get(record.code) or self.checked(schedule)
+            built = self._artifacts.get(record.code) or self.checked(schedule, deadline)
             if isinstance(built, Failure):
                 self._set_aside(record, built)
                 return None
@@ -276,9 +309,14 @@ class Session:
 
     def _set_aside(self, record: Record, failure: Failure) -> None:
         """The store keeps its time, since the cause may pass: a device that is full, say."""
-        self.trials[record.code] = record._replace(latency=None, failure=failure, retimed=None)
+        self._kept.replace(record._replace(latency=None, failure=failure, retimed=None))
 
     def no_kernel(self) -> Error:
+        if self._is_reference_late:
+            return Error(
+                f"the budget of seconds ran out before the reference result of {self.workload.name} was computed, "
+                "and no kernel is returned unchecked; give more seconds, or None"
+            )
         counts = ", ".join(f"{count} x {kind}" for kind, count in self.failures().most_common())
         first = next((record.failure.message for record in self.trials.values() if record.failure), "none was built")
         return Error(f"no kernel for {self.workload.name} worked ({counts or 'no trials'}). The first cause: {first}")

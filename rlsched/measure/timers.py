@@ -2,20 +2,13 @@
 
 import collections
 import functools
-import time
 from collections.abc import Callable
 
 from rlsched.backends.cpu.peak import FmaLoop
+from rlsched.measure.stalls import Stopwatch
 from rlsched.targets import CpuTarget
 
 _SAMPLES = 5
-
-
-def _sample(run: Callable[[], None], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    return (time.perf_counter() - start) / calls
 
 
 class CpuTimer:
@@ -27,6 +20,11 @@ class CpuTimer:
     def __init__(self, target: CpuTarget) -> None:
         self._probe = FmaLoop(target)
         self._recent: collections.deque[float] = collections.deque(maxlen=400)
+        self.restart()
+
+    def restart(self) -> None:
+        """Before each request, which has its own patience with stalls."""
+        self._sample = Stopwatch().sample
 
     def _is_quiet(self) -> bool:
         self._recent.append(seconds := self._probe.seconds(self._PROBE_STEPS))
@@ -34,12 +32,12 @@ class CpuTimer:
 
     def brief(self, run: Callable[[], None]) -> list[float]:
         """One turn of several, after a call that warms the caches."""
-        calls = self._SAMPLE_SECONDS / _sample(run, 1)
-        return [_sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
+        calls = self._SAMPLE_SECONDS / self._sample(run, 1)
+        return [self._sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
 
     def __call__(self, run: Callable[[], None], cutoff: float) -> list[float]:
         """Gives up early on a kernel that takes longer than `cutoff`."""
-        sample = functools.partial(_sample, run)
+        sample = functools.partial(self._sample, run)
         first = sample(1)
         if first > cutoff and (first := min(first, sample(1))) > cutoff:
             return [first]

@@ -1,5 +1,6 @@
 """`build`: a checked kernel from a schedule that was written by hand or left by an episode."""
 
+import contextlib
 from collections.abc import Sequence
 
 from rlsched import targets
@@ -10,6 +11,7 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 from rlsched.space.postprocs import postprocess
+from rlsched.tuning import customisation
 
 
 def build(schedule: Schedule, *, target: str = "auto", passes: Sequence[tuple[int, Pass]] = ()) -> Kernel:
@@ -18,6 +20,8 @@ def build(schedule: Schedule, *, target: str = "auto", passes: Sequence[tuple[in
         raise Error(f"build takes a Schedule, not a {type(schedule).__name__}; for a workload, call tune")
     device = targets.resolve(target)
     schedule = postprocess(schedule, device)
-    if isinstance(built := Session(schedule.workload, device, None, passes=passes).checked(schedule), Failure):
+    with contextlib.closing(Session(schedule.workload, device, None, passes=passes)) as session:
+        built = session.checked(schedule)
+    if isinstance(built, Failure):
         raise Error(f"the kernel for {schedule.workload.name} failed ({built.kind}): {built.message}")
-    return Kernel(schedule, device, built, None)
+    return Kernel(schedule, device, built, None, report=customisation.describe(session, built))

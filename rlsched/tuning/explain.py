@@ -31,7 +31,7 @@ def find_tuned(name: str, target: str, policy: os.PathLike[str] | None = None) -
     if os.path.isfile(name) or name.endswith(".json"):
         return load(name, target=None if target == "auto" else target)
     workload, device = parse_spec(name), targets.resolve(target)
-    with contextlib.closing(Records()) as records:
+    with contextlib.closing(Records(optional=True)) as records:
         session = Session(workload, device, records)
     if (best := session.best()) is None and not device.runnable:
         return tune(workload, target=target, trials=0, policy=policy)

@@ -1,7 +1,9 @@
 """`load`: a saved kernel, rebuilt and checked on this machine."""
 
 import base64
+import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +13,27 @@ from rlsched.backends.kernel import FORMAT, FORMAT_VERSION, Kernel
 from rlsched.errors import Error
 from rlsched.files import read_versioned
 from rlsched.ir.workload import Workload
+from rlsched.lower import Pass
+from rlsched.measure.builder import Builder
 from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
 from rlsched.schedule import replay
+from rlsched.tuning import customisation
 from rlsched.workloads.structure import pack
 
 
-def load(path: str | os.PathLike[str], *, target: str | None = None) -> Kernel:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    passes: Sequence[tuple[int, Pass]] = (),
+    builder: Builder | None = None,
+) -> Kernel:
     """Open what `Kernel.save` wrote. The file holds no code: its schedule is compiled and checked again.
 
     It is built for the target that it was tuned for where this machine has that, and else for the device of that
     kind that it does have. Its `latency` is None, as it has not been timed here.
+    A kernel that was made with `passes`, or with a `builder` whose hooks change its code, needs them again.
     """
     data = read_versioned(Path(path).expanduser(), FORMAT, FORMAT_VERSION)
     try:
@@ -33,12 +45,23 @@ def load(path: str | os.PathLike[str], *, target: str | None = None) -> Kernel:
             for text, buffer in zip(data["bound"], captured, strict=True)
         ]
         saved, structure, report = str(data["target"]), data["structure"], dict(data["report"])
+        report |= {key: list(map(str, report[key])) for key in ("passes", "hooks") if key in report}
         pack(structure, workload.outputs)
     except (Error, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"{path} is damaged ({error!r}); save the kernel again") from error
     device = targets.resolve(target) if target else _nearest(saved)
-    if isinstance(built := Session(workload, device, None).checked(schedule), Failure):
+    session = Session(workload, device, None, builder, passes=passes)
+    if lacking := customisation.missing(report, session, "passes"):
+        raise Error(f"{path} was made with the passes {', '.join(lacking)}; give them to rlsched.load as passes=")
+    with contextlib.closing(session):
+        built = session.checked(schedule)
+    is_same = not isinstance(built, Failure) and built.digest == report.get("digest")
+    if not is_same and (lacking := customisation.missing(report, session, "hooks")):
+        raise Error(f"{path} was made with {', '.join(lacking)}; give rlsched.load a builder= that has the same")
+    if isinstance(built, Failure):
         raise Error(f"the kernel in {path} fails on {device} ({built.kind}: {built.message}); tune it again here")
+    report = {key: value for key, value in report.items() if key not in customisation.KEYS}
+    report |= customisation.describe(session, built)
     return Kernel(schedule, device, built, None, structure, bound, report)
 
 

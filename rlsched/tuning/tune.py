@@ -1,6 +1,8 @@
 """`tune`: from a function, a spec string or a workload to a checked kernel."""
 
 import contextlib
+import functools
+import json
 import math
 import os
 import time
@@ -25,19 +27,20 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
+from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers, working_on
 from rlsched.schedule import Schedule, replay
-from rlsched.space import Extensions
+from rlsched.space import Candidate, Extensions
 from rlsched.space.decisions import Rule
 from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
 from rlsched.targets import Target
+from rlsched.tuning import customisation
 from rlsched.tuning.progress import duration
+from rlsched.tuning.reuse import finder_of, hints_for, is_likely_faster
 from rlsched.workloads.specs import parse_spec
 
 STRATEGIES = ("policy", "evolutionary", "random")
-# The winners of this many stored workloads start a search, if their sizes differ by less than this ratio in all.
-_SIMILAR, _SIMILAR_WITHIN = 2, 8.0
 
 
 class _Subject(NamedTuple):
@@ -73,7 +76,7 @@ def tune(
 
     target: "cpu", "cpu:avx2,threads=1", "cuda", "cuda:1" or "cuda:sm_90". "auto" follows the inputs, and without
         any takes the best device present.
-    trials: the most distinct kernels to measure, stored ones included. 0 takes the policy's answer and times nothing.
+    trials: the most distinct kernels to measure, with those that the same strategy has stored. 0 times nothing.
     seconds: a wall-clock budget. The first limit reached ends the search.
     strategy: "policy", "evolutionary", "random", or an object with a method `propose`, as docs/extending.md shows.
     policy: a training run's folder. None is the package's own weights for the target, or else an analytic prior.
@@ -97,27 +100,37 @@ def tune(
         if trials:
             backends.require_device(device)
         builder, runner = (builder, runner) if ray is None else shared_workers()
-        records = stack.enter_context(contextlib.closing(Records()))
-        apart = (*extensions.rules, *extensions.postprocessors)
-        session = Session(workload, device, records, builder, runner, passes, values, apart=apart)
+        chosen, start = _strategy(strategy, policy, device), State.start(workload, device, extensions)
+        finder, apart = finder_of(chosen, extensions.mutators), (*extensions.rules, *extensions.postprocessors)
+        records = stack.enter_context(contextlib.closing(Records(optional=not trials)))
+        session = Session(workload, device, records, builder, runner, passes, values, apart, finder)
+        stack.callback(session.close)
         session.warm_up(max(1, trials - len(session.trials)))
-        hints = hints_for(session)
-        chosen, start = _strategy(strategy, policy, device, hints), State.start(workload, device, extensions)
+        if strategy == "policy" and isinstance(chosen, GuidedSearch):
+            chosen.hints = hints_for(session)
         random = np.random.default_rng([seed, len(session.trials)])
+        deadline = math.inf if seconds is None else began + seconds
         if trials:
-            deadline = math.inf if seconds is None else began + seconds
             with _noting_the_best(session):
                 search(
                     chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
                 )
                 record, schedule, artifact = session.final(deadline=deadline)
-            latency, choices = record.retimed or record.latency, record.choices
+            latency, choices, found_by = (
+                float(record.retimed or record.latency or 0),
+                record.choices,
+                session.found_by(record),
+            )
         else:
-            latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random)
+            latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random, deadline)
+            best, found_by = session.best(), finder.name
+            if best and json.dumps(best.trace) == json.dumps(schedule.trace):
+                found_by = session.found_by(best)
     report = {
         "workload": workload.name,
         "target": str(device),
-        "guide": getattr(chosen, "name", type(chosen).__name__),
+        "strategy": finder.name,
+        "guide": found_by,
         "trials": len(session.trials) if trials else 0,
         "measured": session.measured,
         "failed": sum(session.failures().values()) if trials else 0,
@@ -125,6 +138,7 @@ def tune(
         "latency": latency,
         "tune_seconds": time.monotonic() - began,
         "moves": choices,
+        **customisation.describe(session, artifact),
     }
     device = device if ray is None else targets.seen_from_here(device)
     return Kernel(schedule, device, artifact, latency, subject.structure, subject.bound, report)
@@ -136,7 +150,8 @@ def _noting_the_best(session: Session) -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         best = "".join(f", the best at {duration(record.latency or 0)}" for record in session.ranked()[:1])
-        interrupt.add_note(f"{len(session.trials)} trials are stored{best}")
+        stored = sum(not isinstance(record.latency, Stalled) for record in session.trials.values())
+        interrupt.add_note(f"{stored} trials are stored{best}")
         raise
 
 
@@ -146,11 +161,6 @@ def check_budget(seconds: float | None, **counts: int) -> None:
             raise Error(f"{name}={number!r} is not possible; give a whole number, 0 or more")
     if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
         raise Error(f"seconds={seconds!r} leaves no time; give a positive number, or None")
-
-
-def hints_for(session: Session) -> list[dict[str, Any]]:
-    records = session.records
-    return records.nearest(session.workload, session.setting, _SIMILAR, _SIMILAR_WITHIN) if records else []
 
 
 def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) -> _Subject:
@@ -192,11 +202,9 @@ def _constant_values(subject: _Subject) -> dict[str, np.ndarray]:
     return {workload.inputs[n].name: tensors[n].detach().cpu().numpy() for n in workload.constants if tensors}
 
 
-def _strategy(
-    strategy: str | Strategy, policy: str | os.PathLike[str] | None, target: Target, hints: list[dict[str, Any]]
-) -> Strategy:
+def _strategy(strategy: str | Strategy, policy: str | os.PathLike[str] | None, target: Target) -> Strategy:
     if strategy == "policy":
-        return GuidedSearch(load_guide(policy, target), hints=hints)
+        return GuidedSearch(load_guide(policy, target))
     if strategy == "evolutionary":
         return EvolutionarySearch(Guide() if policy is None else load_guide(policy, target))
     if policy is not None:
@@ -218,14 +226,19 @@ def load_guide(policy: str | os.PathLike[str] | None, target: Target) -> Guide:
 
 
 def untimed(
-    strategy: Strategy, start: State, session: Session, random: np.random.Generator
+    strategy: Strategy, start: State, session: Session, random: np.random.Generator, deadline: float = math.inf
 ) -> tuple[Schedule, dict[str, Any], Artifact]:
-    """The stored winner if there is one, and else the strategy's first choice. It is still checked."""
-    if best := session.best():
-        schedule, choices = replay(session.workload, best.trace), best.choices
-    else:
-        candidate = next(iter(strategy.propose(start, session, 1, random)), start.candidate)
-        schedule, choices = candidate.schedule, candidate.choices
-    if isinstance(built := session.checked(schedule), Failure):
+    """The stored winner, or the strategy's first choice if that promises more. It is still checked."""
+
+    @functools.cache
+    def first() -> Candidate:
+        return next((c for c in strategy.propose(start, session, 1, random) if not c.reason), start.candidate)
+
+    best = session.best()
+    if best and (session.ranked() or is_likely_faster(best, first().schedule, strategy, session)):
+        schedule = replay(session.workload, best.trace)
+        if not isinstance(built := session.checked(schedule, deadline), Failure):
+            return schedule, best.choices, built
+    if isinstance(built := session.checked(first().schedule, deadline), Failure):
         raise Error(f"the kernel for {session.workload.name} failed ({built.kind}): {built.message}")
-    return schedule, choices, built
+    return first().schedule, first().choices, built
