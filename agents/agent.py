@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors.torch
+import safetensors.numpy
 import torch
 
 from rlsched.agents.cost_model import CostModel
-from rlsched.agents.inference import Trained, read_weights, unreadable
+from rlsched.agents.inference import Trained, checksum, is_weights, read_weights, unreadable
 from rlsched.agents.policy import Policy
 from rlsched.envs.analysis import FEATURES_VERSION
-from rlsched.files import write_whole
+from rlsched.files import check_overwrite, write_whole
 
 
 @contextlib.contextmanager
@@ -37,7 +37,10 @@ class Agent(Trained):
         super().__init__(name, {key: tensor.numpy() for key, tensor in self.networks.state_dict().items()})
 
     def save(self, path: Path) -> None:
-        write_whole(path, safetensors.torch.save(self.networks.state_dict(), {"features": str(FEATURES_VERSION)}))
+        check_overwrite(path, "rlsched weights file", is_weights)
+        weights = {key: tensor.numpy() for key, tensor in self.networks.state_dict().items()}
+        metadata = {"features": str(FEATURES_VERSION), "checksum": checksum(weights)}
+        write_whole(path, safetensors.numpy.save(weights, metadata))
 
     def load(self, path: Path) -> bool:
         """False, with nothing loaded, if the weights have to be learned again."""

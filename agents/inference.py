@@ -4,6 +4,7 @@ These are the forward passes of `Policy` and `CostModel`, and a test holds the t
 """
 
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from rlsched.envs.analysis import FEATURES_VERSION, MODEL_FEATURES, NEST_FEATURE
 from rlsched.envs.observation import FIRST_SUMMARY, GAIN, IS_PAGE, Observation, observe
 from rlsched.envs.state import Move, State
 from rlsched.errors import Error
+from rlsched.files import starts_with
 
 MOST_CORRECTION = 5  # of a nest's analytic time, in log seconds
 Weights = Mapping[str, np.ndarray]
+is_weights = starts_with(r'.{8}\{"__metadata__":\{[^}]*"features":"\d+"')
 
 
 def nest_table(analyses: Sequence[Analysis]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -29,14 +32,24 @@ def nest_table(analyses: Sequence[Analysis]) -> tuple[np.ndarray, np.ndarray, np
     return np.pad(rows, ((0, 0), (0, MODEL_FEATURES - rows.shape[1]))), seconds, owner
 
 
+def checksum(weights: Weights) -> str:
+    return hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).hexdigest()
+
+
 def read_weights(path: Path) -> Weights | None:
     """None if they read features that can only be made up for by learning again."""
     try:
         with safetensors.safe_open(path, "np") as file:
-            version = (file.metadata() or {}).get("features", "0")
+            metadata = file.metadata() or {}
+        if (version := metadata.get("features")) is None:
+            raise Error(f"{path} does not hold weights of rlsched's; move it, and they are learned from the records")
         if int(version) > FEATURES_VERSION:
             raise Error(f"{path} has features {version}, newer than this rlsched's {FEATURES_VERSION}; upgrade rlsched")
         weights = safetensors.numpy.load_file(path)
+        # A file that was saved without a checksum can show damage only by its values.
+        is_intact = "checksum" not in metadata or metadata["checksum"] == checksum(weights)
+        if not (is_intact and all(np.isfinite(array).all() for array in weights.values())):
+            raise ValueError("the file is damaged, as its values are not those that were saved")
         if version == "1":  # Its cost model read only the first features, each clamped at 6.
             more = ((0, 0), (0, MODEL_FEATURES - NEST_FEATURES), (0, 0))
             weights["cost_model.weights.0"] = np.pad(weights["cost_model.weights.0"], more)

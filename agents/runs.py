@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from rlsched.agents.agent import Agent, one_thread
+from rlsched.agents.inference import read_weights
 from rlsched.agents.learner import Learner, Task
 from rlsched.errors import Error
-from rlsched.files import read_versioned, write_whole
+from rlsched.files import read_versioned, sole_writer, write_whole
 from rlsched.ir.workload import Workload
 from rlsched.measure.records import Record, Records
 from rlsched.targets import CpuTarget, CudaTarget, Target
@@ -121,8 +122,10 @@ class Run:
         if data:
             with one_thread():
                 Learner(agent, np.random.default_rng(seed)).learn(data, _RELEARN_SECONDS, with_ppo=False)
-            if os.access(self.folder, os.W_OK):
-                agent.save(self.weights)
+            # Not in a folder that is read-only, or in which a training is saving better ones, or has done so since.
+            with contextlib.suppress(Error), sole_writer(self.folder):
+                if not self.weights.exists() or read_weights(self.weights) is None:
+                    agent.save(self.weights)
         return agent
 
 

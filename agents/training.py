@@ -5,34 +5,32 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from rlsched import backends
 from rlsched.agents.agent import Agent, one_thread
 from rlsched.agents.evaluation import Evaluation
 from rlsched.agents.imitation import walk
-from rlsched.agents.inference import shipped_weights
+from rlsched.agents.inference import is_weights
 from rlsched.agents.learner import Learner
-from rlsched.agents.runs import Run, open_for
+from rlsched.agents.opening import opened
+from rlsched.agents.runs import Run
 from rlsched.agents.search import GuidedSearch, RandomSearch, sample
 from rlsched.envs.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.errors import Error
-from rlsched.files import make_folder
 from rlsched.ir.workload import Workload
 from rlsched.measure.session import Session
-from rlsched.measure.workers import working_on
+from rlsched.measure.stalls import Stalled
+from rlsched.measure.workers import shared_workers, working_on
 from rlsched.space import Candidate
 from rlsched.targets import Target
-from rlsched.workloads import suites
-from rlsched.workloads.specs import parse_spec
 
-SHIPPED = "shipped"
+_MEASURED_TAGS = ("measured/", "held_out/", "failures/", "cost_model/held_out")
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")] + [
     "wrong result"
 ]
@@ -70,80 +68,38 @@ def train(
     named = [target] if isinstance(target, str | Target) else target or ()
     with working_on(ray if learning < 1 else None) as resolve:
         devices = list(dict.fromkeys(map(resolve, named)))
-        run = _open(Path(out).expanduser(), devices, learning < 1, resolve)
-        _add_workloads(run, _parse(workloads), suite, _parse(held_out))
-        _prepare_folder(run, start_from)
-        if run.budget != minutes * 60 or run.spent >= run.budget:
-            run.budget, run.spent = minutes * 60, 0.0
-        run.save()
-        with one_thread(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(seed + run.rounds)
-            _Trainer(run, seed, learning, progress).loop()
+        folder, measures = Path(out).expanduser(), learning < 1
+        with opened(folder, devices, resolve, measures, workloads, suite, held_out, start_from) as run:
+            # What an earlier command measured must not pass for this one's.
+            run.figures = {tag: figure for tag, figure in run.figures.items() if not tag.startswith(_MEASURED_TAGS)}
+            if run.budget != minutes * 60 or run.spent >= run.budget:
+                run.budget, run.spent = minutes * 60, 0.0
+            run.save()
+            with one_thread(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(seed + run.rounds)
+                _Trainer(run, seed, learning, progress).loop()
     return run
 
 
-def _parse(workloads: Iterable[str | Workload]) -> list[Workload]:
-    listed = [workloads] if isinstance(workloads, str | Workload) else workloads
-    return [workload if isinstance(workload, Workload) else parse_spec(workload) for workload in listed]
+@contextlib.contextmanager
+def _writing_events(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"cannot write TensorBoard's events in {folder}: {error.strerror}; put that right, and resume"
+        ) from error
 
 
-def _open(folder: Path, devices: list[Target], measures: bool, resolve: Callable[[str], Target]) -> Run:
-    if not Run.exists(folder):
-        if not measures:
-            raise Error(f"there are no records in {folder} to learn from; measure first, with a smaller --learning")
-        run = Run(folder, devices or [resolve("auto")], [], [], [])
-    elif not measures:
-        run = Run.open(folder)
-    else:
-        run = Run.open(folder)
-        here, known = devices or [resolve(str(target)) for target in run.targets], run.targets
-        if not devices and [target.key for target in here] != [target.key for target in known]:
-            raise Error(
-                f"{folder} was measured on {known[0].key}, and this is {here[0].key}; timings do not mix, so give "
-                "--target to add this machine's beside them, or learn from its records alone with --learning 1"
-            )
-        keys = {target.key for target in here}
-        run.targets, run.former_targets = here, [t for t in known + run.former_targets if t.key not in keys]
-    if len({target.kind for target in run.targets + run.former_targets}) > 1:
-        raise Error("one policy cannot serve both a CPU and a GPU; train each kind into a folder of its own")
-    for target in run.targets if measures else ():
-        backends.require_device(target)
-    return run
-
-
-def _add_workloads(run: Run, own: list[Workload], suite: str | None, held_out: list[Workload]) -> None:
-    if not (suite or own or run.train):
-        suite = "gpu" if run.kind == "cuda" else "matmul"
-    if suite:
-        named = suites.suite(suite)
-        own, held_out = own + _parse(named.train), held_out or _parse(named.held_out)
-    elif not held_out and not run.train and len(own) >= 8:
-        own, held_out = own[:-2], own[-2:]
-    run.held_out = list(dict.fromkeys(run.held_out + [w for w in held_out if w not in run.train]))
-    run.train = [workload for workload in dict.fromkeys(run.train + own) if workload not in run.held_out]
-    if not run.train:
-        raise Error("every workload is held out; leave at least one to train on")
-
-
-def _prepare_folder(run: Run, start_from: str | os.PathLike[str] | None) -> None:
-    """The command that began a run also resumes it, so `start_from` counts only the first time."""
-    first = None
-    if start_from is not None and not run.first_weights.exists():
-        if Run.exists(run.folder):
-            raise Error(f"{run.folder} has weights of its own; to start from {start_from}, train into a new folder")
-        first = _first_agent(start_from, run.kind)
-    make_folder(run.folder)
-    if first:
-        first.save(run.first_weights)
-
-
-def _first_agent(source: str | os.PathLike[str], kind: str) -> Agent:
-    if str(source) != SHIPPED or Run.exists(Path(source)):
-        return open_for(source, kind).agent()
-    if not (path := shipped_weights(kind)).exists():
-        raise Error(f"the package has no weights for {kind}; train without --start-from")
-    (agent := Agent(SHIPPED)).load(path)
-    return agent
+@contextlib.contextmanager
+def _events(folder: Path) -> Iterator[SummaryWriter]:
+    with _writing_events(folder):
+        writer = SummaryWriter(str(folder), flush_secs=5)
+    try:
+        yield writer
+    finally:
+        with _writing_events(folder):
+            writer.close()
 
 
 class _Trainer:
@@ -170,7 +126,7 @@ class _Trainer:
     def loop(self) -> None:
         run, evaluating, trusted = self.run, 0.0, True
         try:
-            with contextlib.closing(SummaryWriter(str(run.folder), flush_secs=5)) as writer:
+            with _events(run.folder) as writer:
                 while (left := self._tick("starting")) > 0:
                     length = min(max(run.budget / 10, 12.0), 60.0)
                     is_last = left < 1.5 * length + evaluating
@@ -186,7 +142,8 @@ class _Trainer:
                         evaluating = (time.monotonic() - self.clock) * (1 if evaluating else 0.6)
                     run.rounds += 1
                     run.figures |= figures
-                    self._log(writer, figures)
+                    with _writing_events(run.folder):
+                        self._log(writer, figures)
                     self._tick("saving")
                     run.spent = run.budget if is_last else run.spent
                     self._save()
@@ -196,10 +153,12 @@ class _Trainer:
             raise
         finally:
             self.records.close()
+            shared_workers()[1].release()
 
     def _save(self) -> None:
         self.agent.save(self.run.weights)
-        self.run.weights_before_ppo.unlink(missing_ok=True)
+        if self.run.weights_before_ppo.is_file() and is_weights(self.run.weights_before_ppo):
+            self.run.weights_before_ppo.unlink()
         self.run.save()
 
     def _log(self, writer: SummaryWriter, figures: dict[str, float]) -> None:
@@ -233,7 +192,9 @@ class _Trainer:
             offered = max(1, offered)
             failures += session.failures() - earlier
             measured += session.measured
-            self.data[task] = [record for record in session.trials.values() if record.latency]
+            self.data[task] = [r for r in session.trials.values() if r.latency and not isinstance(r.latency, Stalled)]
+            if not self.data[task]:
+                del self.data[task]
             run.visits += 1
         return {
             **({"measured/reward": float(np.mean(rewards))} if rewards else {}),

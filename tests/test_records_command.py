@@ -55,6 +55,14 @@ def test_export_and_merge_lose_nothing_and_keep_one_winner(records):
     assert codes("other") == {"a": None, "b": 9.0, "c": None, "d": None}
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.JSON"])
+def test_records_are_not_written_under_another_formats_name(records, tmp_path, name):
+    assert "as SQLite" in records("export", name, status=1)
+    records("export", "out.sqlite")
+    assert "as SQLite" in records("merge", "out.sqlite", "--store", name, status=1)
+    assert not (tmp_path / name).exists()
+
+
 def test_a_bad_file_merges_nothing_and_is_not_changed(records, tmp_path):
     records("export", "damaged")
     with contextlib.closing(sqlite3.connect("damaged", isolation_level=None)) as db:

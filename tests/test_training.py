@@ -61,6 +61,7 @@ def test_records_from_another_machine_are_learned_from_and_kept_apart(run, tmp_p
         rlsched.train(folder, minutes=0.01)
     again = rlsched.train(folder, minutes=0.01, learning=1)
     assert (again.rounds, again.figures["records"]) == (run.rounds + 1, run.figures["records"])
+    assert "measured/reward" in run.figures and "measured/reward" not in again.figures
     theirs = again.data(again.records())
     rlsched.train(folder, minutes=0.01, target="cpu")
     both = (added := Run.open(folder)).data(added.records())
@@ -109,7 +110,9 @@ def test_every_method_is_evaluated_and_a_rerun_only_reports(run, tmp_path, capsy
     assert "The long evolution's own winner reaches" in report
     assert "imitation" in (tmp_path / "e" / "curves.svg").read_text()
     assert evaluate() == (0, report, "")
+    (tmp_path / "report.md").write_text("mine")
     for more, remedy in [
+        (["--out", str(tmp_path)], "report.md: it exists and is not an rlsched evaluation's report"),
         (["--seeds", "2"], "was made with seeds 1, not 2"),
         ([SPECS[1]], "evaluate it on other workloads"),
         (["--method", "polcy"], "did you mean 'policy'"),

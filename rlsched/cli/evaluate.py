@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rlsched.cli.common import TargetName, imported
 from rlsched.errors import Error, suggest
-from rlsched.files import make_folder, read_versioned, write_whole
+from rlsched.files import check_overwrite, read_versioned, sole_writer, starts_with, write_whole
 
 if TYPE_CHECKING:
     from rlsched.targets import Target
@@ -58,7 +58,7 @@ def evaluate(
     learned = None if type(guide) is Guide else guide
     built_in, budgets = comparison.built_in_methods(learned, run), comparison.budgets_up_to(trials)
     path = out / "results.json"
-    stored = read_versioned(path, FORMAT, FORMAT_VERSION) if path.exists() else None
+    stored = _results(path)
     names = method or (stored["setting"]["methods"] if stored else built_in)
     methods = {name: _method(name, built_in, device) for name in names}
     counts = {n: baseline_seeds or seeds if n in built_in.keys() - {"policy", "random"} else seeds for n in methods}
@@ -69,22 +69,30 @@ def evaluate(
     for key, value in setting.items():
         if (found := results["setting"].get(key)) != value:
             raise Error(f"{path} was made with {key} {found}, not {value}; give another --out")
-    make_folder(out)
+    check_overwrite(out / "report.md", "rlsched evaluation's report", starts_with("Share of the best known speed"))
+    check_overwrite(out / "curves.svg", "rlsched evaluation's chart", lambda _: stored is not None)
     guides = {"analytic": Guide(), **({"learned": learned} if learned else {})}
-    try:
-        for number, (name, workload) in enumerate(named.items(), 1):
-            if name not in results["rows"]:
-                print(f"{number} of {len(named)}: {name}", file=sys.stderr)
-                row = comparison.compare(workload, device, methods, guides, budgets, counts, long_trials)
-                results["rows"][name] = row
-                write_whole(path, json.dumps(results).encode())
-    except KeyboardInterrupt:
-        print(f"interrupted: finished workloads are saved in {out}, and the same command resumes", file=sys.stderr)
-        raise typer.Exit(130) from None
-    rows = [results["rows"][name] for name in named]
-    write_whole(out / "report.md", (report := f"{curves.tables(rows, budgets)}\n").encode())
-    write_whole(out / "curves.svg", curves.chart(rows, budgets))
+    with sole_writer(out):
+        if _results(path) != stored:
+            raise Error(f"another command has just written {path}; run this one again")
+        try:
+            for number, (name, workload) in enumerate(named.items(), 1):
+                if name not in results["rows"]:
+                    print(f"{number} of {len(named)}: {name}", file=sys.stderr)
+                    row = comparison.compare(workload, device, methods, guides, budgets, counts, long_trials)
+                    results["rows"][name] = row
+                    write_whole(path, json.dumps(results).encode())
+        except KeyboardInterrupt:
+            print(f"interrupted: finished workloads are saved in {out}, and the same command resumes", file=sys.stderr)
+            raise typer.Exit(130) from None
+        rows = [results["rows"][name] for name in named]
+        write_whole(out / "report.md", (report := f"{curves.tables(rows, budgets)}\n").encode())
+        write_whole(out / "curves.svg", curves.chart(rows, budgets))
     print(f"{report}\nThe tables and a chart are in {out}.")
+
+
+def _results(path: Path) -> dict[str, Any] | None:
+    return read_versioned(path, FORMAT, FORMAT_VERSION) if path.exists() else None
 
 
 def _method(name: str, built_in: "dict[str, Callable[[], Method]]", target: "Target") -> "Method":

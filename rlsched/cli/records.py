@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from rlsched.measure.records import Records
 
 app = typer.Typer(help="List, export, merge and prune stored trials.", rich_markup_mode=None)
+_OTHER_FORMATS = (
+    *(".csv", ".tsv", ".txt", ".md", ".html", ".xml", ".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".sql", ".xls"),
+    *(".xlsx", ".ods", ".parquet", ".arrow", ".feather", ".npy", ".npz", ".pkl", ".pt", ".zip", ".tar", ".gz", ".xz"),
+)
 Store = Annotated[Path | None, typer.Option(help="A records file; by default, the one that tune uses.")]
 Match = Annotated[str, typer.Option(help="Only those whose workload's name or setting holds this text.")]
 
@@ -23,6 +27,11 @@ Match = Annotated[str, typer.Option(help="Only those whose workload's name or se
 def _opened(path: Path | None, must_exist: bool = False) -> Iterator["Records"]:
     from rlsched.measure.records import Records
 
+    if path and path.suffix.lower() in _OTHER_FORMATS and not (must_exist or path.expanduser().exists()):
+        raise Error(
+            f"records are written as SQLite, and not as {path.suffix}; name the file {path.with_suffix('.sqlite')}, "
+            "or print a summary with `rlsched records list --json`"
+        )
     with contextlib.closing(Records(path, must_exist=must_exist)) as records:
         yield records
 
@@ -52,8 +61,8 @@ def show(
 
 @app.command()
 def export(file: Path, store: Store = None, match: Match = "") -> None:
-    """Copy trials into a new file, which `merge` reads on another machine."""
-    if file.exists():
+    """Copy trials into a new SQLite file, which `merge` reads on another machine."""
+    if file.expanduser().exists():
         raise Error(f"{file} exists; give a new file, or add to it with `rlsched records merge --store {file}`")
     with _opened(store, must_exist=True) as source, _opened(file) as copy:
         print(f"{copy.merge(source, match)} trials were written to {file}")
