@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from rlsched.measure.builder import Builder
     from rlsched.measure.runner import Runner
     from rlsched.tuning.by_hand import build
-    from rlsched.tuning.model.backend import operators, report
+    from rlsched.tuning.model.backend import operators
+    from rlsched.tuning.model.calls import report
     from rlsched.tuning.saved import load
     from rlsched.tuning.tune import tune
 
@@ -44,7 +45,7 @@ _HOMES = {
     "build": "tuning.by_hand",
     "load": "tuning.saved",
     "operators": "tuning.model.backend",
-    "report": "tuning.model.backend",
+    "report": "tuning.model.calls",
     "train": "agents.training",
     "tune": "tuning.tune",
 }

@@ -17,13 +17,13 @@ CPU = targets.resolve("cpu")
 M, N, K = 13, 40, 37
 
 
-def packing(fn, inputs, constants=()):
+def packing(fn, inputs, constants=(), promised=()):
     """A kernel that surely keeps a copy of `in1`, whatever a search would have chosen."""
     traced = trace(fn, inputs, constants)
     schedule = cache_read(Schedule.of(traced.workload), traced.workload.stages[0].outputs[0].name, "in1")
     artifact = backends.build(schedule, CPU)
     assert bool(artifact.folded) == bool(traced.workload.constants)
-    return Kernel(schedule, CPU, artifact, None, traced.structure, traced.bound)
+    return Kernel(schedule, CPU, artifact, None, traced.structure, traced.bound, promised=promised, function=fn)
 
 
 def close(actual, expected):
@@ -152,16 +152,6 @@ def test_constants_are_repacked_when_they_change(x, w):
     for _ in range(10):  # Each could be given the address of the one before.
         scale = float(torch.randn(()))
         close(kernel(x, w * scale), x @ w * scale)
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.Tensor.numpy])
-def test_writes_that_torch_cannot_see_wait_for_repack(x, w, kind):
-    kernel, before = packing(torch.matmul, (x, w), constants=[1]), x @ w
-    kernel(kind(x), kind(w))
-    w.numpy()[:] *= 2
-    close(kernel(kind(x), kind(w)), kind(before))
-    kernel.repack()
-    close(kernel(kind(x), kind(w)), kind(2 * before))
 
 
 @torch.no_grad()

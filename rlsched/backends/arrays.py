@@ -38,15 +38,22 @@ def _mixed(position: int, value: object) -> Error:
 
 
 class TorchArrays:
-    def __init__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: Target) -> None:
+    """If `is_detached`, a tensor may need a gradient, as the results are not torch's."""
+
+    def __init__(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: Target, is_detached: bool = False
+    ) -> None:
+        from rlsched.backends.marks import address
+
         self.torch = torch = sys.modules["torch"]
+        self._is_detached = is_detached
         self.target, self.on_gpu = target, isinstance(target, CudaTarget)
         self.device = torch.device(str(target) if self.on_gpu else "cpu")
         self.inputs = [(buffer, torch.Size(buffer.shape), getattr(torch, buffer.dtype)) for buffer in inputs]
         # The helpers that torch.compile's own wrappers call. They take a fraction of the public functions' time.
         self._guards = torch._C._dynamo.guards
         self.makers = [self._maker(buffer) for buffer in outputs]
-        self.address: Callable[[Any], int] = torch.Tensor.data_ptr
+        self.address: Callable[[Any], int] = address
 
     def _maker(self, buffer: Buffer) -> Callable[[], Any]:
         shape, dtype = buffer.shape, getattr(self.torch, buffer.dtype)
@@ -66,18 +73,28 @@ class TorchArrays:
         buffer, shape, dtype = self.inputs[position]
         if not isinstance(value, self.torch.Tensor):
             raise _mixed(position, value)
+        if self._is_traced():
+            raise Error("a trace would take a kernel's result for a constant; use torch.compile, which can call one")
         if value.shape != shape or value.dtype is not dtype:
             raise _mismatch(position, buffer, value.shape, value.dtype)
         if value.device != self.device if self.on_gpu else not value.is_cpu:
             raise _misplaced(position, value.device, self.target)
-        if value.requires_grad and self.torch.is_grad_enabled():
+        if value.requires_grad and self.torch.is_grad_enabled() and not self._is_detached:
             name = "a parameter" if isinstance(value, self.torch.nn.Parameter) else f"input {position}"
             raise Error(f"{name} needs a gradient, and a kernel has none; call it under torch.no_grad()")
         if value.layout is not self.torch.strided:
             raise Error(f"input {position} is {value.layout}; call to_dense() on it first")
-        if value.is_contiguous() and not value.is_neg() and not (self.on_gpu and value.data_ptr() % cuda.ALIGNMENT):
+        forward_ad = self.torch.autograd.forward_ad
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+            raise Error(f"input {position} has a tangent, and a kernel has no derivative; call the function itself")
+        if value.is_contiguous() and not value.is_neg() and not (self.on_gpu and self.address(value) % cuda.ALIGNMENT):
             return value
         return value.clone(memory_format=self.torch.contiguous_format)
+
+    def _is_traced(self) -> bool:
+        """By torch.jit.trace or make_fx."""
+        core = self.torch._C
+        return core._is_tracing() or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
 
     def adopt(self, value: Any) -> Any:
         return value if isinstance(value, self.torch.Tensor) else self.torch.from_numpy(value).to(self.device)
@@ -121,7 +138,7 @@ class NumpyArrays:
         return value if value.flags.c_contiguous and value.flags.aligned else value.copy(order="C")
 
     def adopt(self, value: Any) -> Any:
-        return value if isinstance(value, np.ndarray) else value.detach().cpu().numpy()
+        return value
 
     def empty(self) -> list[Any]:
         return [cpu.allocate(buffer.nbytes).view(buffer.dtype).reshape(buffer.shape) for buffer in self.outputs]

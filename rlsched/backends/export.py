@@ -3,12 +3,14 @@
 import itertools
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rlsched.backends.artifact import Artifact, Launch
 from rlsched.backends.cpu.codegen import ALIGNMENT, aligned
 from rlsched.backends.cpu.llvm import compile_module
 from rlsched.errors import Error
+from rlsched.files import check_overwrite, make_folder, starts_with, write_whole
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.workload import Workload
 from rlsched.targets import CpuTarget, Target
@@ -18,6 +20,16 @@ _C_TYPES = {
     "int64": "int64_t",
 }  # fmt: skip
 _IN_C = '#ifdef __cplusplus\nextern "C" {{\n#endif\n\n{}\n\n#ifdef __cplusplus\n}}\n#endif'
+# The x86 extensions that generated code may use, as LLVM and __builtin_cpu_supports both name them.
+_EXTENSIONS = {
+    "sse": (),
+    "avx2": ("avx2", "fma", "bmi2"),
+    "avx512": ("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"),
+}
+_HOST_EXTENSIONS = (
+    "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "popcnt", "avx", "gfni", "avx512vbmi", "avx512vbmi2", "avx512vnni",
+    "avx512ifma", "avx512bitalg", "avx512vpopcntdq",
+)  # fmt: skip
 
 
 def files(name: str, workload: Workload, target: Target, artifact: Artifact) -> dict[str, bytes]:
@@ -29,6 +41,24 @@ def files(name: str, workload: Workload, target: Target, artifact: Artifact) -> 
         source = re.sub(r"@rlsched_(setup|run)\(", rf"@{name}_\1_frame(", artifact.source)
         return {f"{name}.h": api.cpu_header(target).encode(), f"{name}.o": compile_module(source, target)}
     return {f"{name}.h": api.cuda_header(target.arch).encode(), f"{name}.cu": api.cuda_source().encode()}
+
+
+def write(folder: Path, name: str, contents: Mapping[str, bytes]) -> list[Path]:
+    """Nothing is written if any file of these names is not from an earlier export."""
+    header, is_header = folder / f"{name}.h", starts_with(r"/\* A kernel from rlsched")
+    tests = {
+        ".h": is_header,
+        ".o": lambda path: f"{name}_run_frame".encode() in path.read_bytes(),
+        ".cu": lambda path: f"cudaError_t {name}_pack(".encode() in path.read_bytes(),
+        ".bin": lambda _: header.is_file() and is_header(header),
+    }
+    paths = [folder / file for file in contents]
+    for path in paths:
+        check_overwrite(path, "rlsched export", tests[path.suffix])
+    make_folder(folder)
+    for path, content in zip(paths, contents.values(), strict=True):
+        write_whole(path, content)
+    return paths
 
 
 class _Interface:
@@ -74,15 +104,20 @@ class _Interface:
         ])  # fmt: skip
 
     def cpu_header(self, target: CpuTarget) -> str:
-        parts = []
+        name, features = self.name, target.llvm_features.split(",")
+        needed = [*_EXTENSIONS.get(target.isa, ()), *(own for own in _HOST_EXTENSIONS if f"+{own}" in features)]
+        tests = " &&\n           ".join(f'__builtin_cpu_supports("{own}")' for own in needed) or "1"
+        message = f"{name} was built for {target.llvm_cpu}, whose instructions this CPU lacks; export it for this one"
+        refusal = f'    if (!{name}_supported()) fputs("{message}\\n", stderr), abort();'
+        parts = [f"static inline int {name}_supported(void) {{\n    return {tests};\n}}"]
         for is_setup, entry in ((True, f"{self.name}_setup_frame"), (False, f"{self.name}_run_frame")):
-            body = f"{self._addresses(is_setup)}\n    {entry}(at);"
+            body = f"{self._addresses(is_setup)}\n{refusal}\n    {entry}(at);"
             parts.append(f"void {entry}(void **);\nstatic inline void {self._signature(is_setup)} {{\n{body}\n}}")
         needs = (
             f"It was compiled for {target.llvm_cpu} ({target.isa}) and {target.threads} threads. "
-            f"Link {self.name}.o with -fopenmp -lm."
+            f"Both functions abort on a CPU where {name}_supported() is 0. Link {name}.o with -fopenmp -lm."
         )
-        return self._header(needs, "", "\n\n".join(parts))
+        return self._header(needs, "#include <stdio.h>\n#include <stdlib.h>\n", "\n\n".join(parts))
 
     def _cuda_signature(self, is_setup: bool) -> str:
         return f"cudaError_t {self._signature(is_setup, 'cudaStream_t stream')}"

@@ -1,38 +1,42 @@
-"""A tuned kernel, as users call and save it."""
+"""A tuned kernel, as users call, copy and save it."""
 
 import base64
 import contextlib
+import copy
 import itertools
-import json
 import operator
 import os
 import sys
-import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends import cpu, cuda, export
+from rlsched.backends import cpu, cuda, export, forks
 from rlsched.backends.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
 from rlsched.backends.artifact import Artifact
-from rlsched.backends.folding import Folder
 from rlsched.backends.shortcut import Shortcut, shortcut
+from rlsched.backends.weights import Stamp, stamp
 from rlsched.errors import Error
-from rlsched.files import make_folder, write_whole
+from rlsched.files import write_versioned
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 from rlsched.workloads.structure import pack
+
+if TYPE_CHECKING:
+    from rlsched.backends.origin import Origin
 
 FORMAT = "rlsched kernel"
 FORMAT_VERSION = 1
 # What the torch operator finds a kernel by.
 LIVE: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
-_NO_MEMORY = "an input has no memory of its own, as under vmap, torch.export or a wrapper subclass; give plain tensors"
+_NO_MEMORY = (
+    "an input has no memory of its own, as under vmap, jvp, torch.export or a wrapper subclass; give plain tensors"
+)
 
 
 class Kernel:
@@ -51,16 +55,25 @@ class Kernel:
         structure: Any = None,
         bound: Sequence[Any] = (),
         report: Mapping[str, Any] | None = None,
+        promised: Collection[int] = (),
+        function: Callable[..., Any] | None = None,
     ) -> None:
+        """`bound` are the tensors that `function` captured, and `promised` the inputs named in `constants=`."""
         self.schedule, self.source, self.latency, self.report = schedule, artifact.source, latency, dict(report or {})
         self.target, self._artifact, self._structure, self._bound = target, artifact, structure, tuple(bound)
         self._executable: backends.Executable | None = None
-        self._kinds: dict[type, tuple[Arrays, tuple[Any, ...] | None]] = {}
-        self._arity = len(schedule.workload.inputs) - len(self._bound)
+        self._kinds: dict[type, tuple[Arrays, Arrays]] = {}
+        self._adopted: dict[Arrays, tuple[Any, ...]] = {}
+        self._arity, self._promised = len(schedule.workload.inputs) - len(self._bound), sorted(promised)
         self._on_gpu = target.kind == "cuda"
-        captured = dict(enumerate(self._bound, self._arity))
-        self._folder = Folder(schedule.workload.constants if artifact.folded else (), captured)
-        self._lock = threading.Lock()
+        self._watched = schedule.workload.constants if artifact.folded else ()
+        self._stamps: dict[int, Stamp] = {}
+        self._origin: Origin | None = None
+        if function is not None:
+            from rlsched.backends.origin import origin_of  # It imports torch.
+
+            self._origin = origin_of(function, self._bound)
+        self._lock = forks.lock()
         self._shortcut: Shortcut = _no_shortcut
         # With the workload's key, as a compiler may cache the outputs' shapes under it for later processes.
         self._handle = f"{schedule.workload.key}-{next(_NUMBERS)}"
@@ -82,82 +95,168 @@ class Kernel:
     def _outputs(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
         return self._shortcut(*inputs) or self._checked_call(inputs)
 
-    def _checked_call(self, inputs: tuple[Any, ...]) -> list[Any]:
-        example = inputs[0] if inputs else self._bound[0] if self._bound else np.empty(0)
-        arrays, bound = self._kinds.get(type(example)) or self._first_call(example)
-        inputs += tuple(map(arrays.adopt, self._bound)) if bound is None else bound
-        dense = [arrays.dense(position, value) for position, value in enumerate(inputs)]
+    def _checked_call(self, given: tuple[Any, ...]) -> list[Any]:
+        forks.follow_torch()
+        bound = self._follow()
+        example = given[0] if given else bound[0] if bound else np.empty(0)
+        arrays, captured = self._kinds.get(type(example)) or self._first_call(example)
+        inputs = given + bound
+        dense = [arrays.dense(position, value) for position, value in enumerate(given)]
+        adopted = self._adopted.get(arrays) or map(captured.adopt, bound)
+        dense += [captured.dense(position, value) for position, value in enumerate(adopted, self._arity)]
         outputs = arrays.empty()
-        try:
-            addresses = list(map(arrays.address, dense + outputs))
-        except RuntimeError as error:
-            raise Error(_NO_MEMORY) from error
-        if 0 in addresses:
-            raise Error(_NO_MEMORY)
-        assert self._executable is not None
+        kinds = [arrays] * len(given) + [captured] * len(bound) + [arrays] * len(outputs)
+        addresses, executable = _addresses(kinds, dense + outputs), self._executable
+        assert executable is not None
         with contextlib.ExitStack() as stack:
             if self._on_gpu:
                 stack.enter_context(arrays.stream())
-            if self._folder.positions and not (self._on_gpu and cuda.is_capturing()):
+            # A captured graph folds the constants again at each replay.
+            if self._watched and not (self._on_gpu and cuda.is_capturing()):
                 stack.enter_context(self._lock)
-                self._folder.refresh(self._executable, inputs, arrays, addresses)
-            self._executable.run(addresses)
-            is_plain = all(map(operator.is_, dense, inputs))
-            if is_plain and isinstance(arrays, TorchArrays) and isinstance(self._executable, cpu.Executable):
-                self._shortcut = shortcut(self._executable, self._folder, arrays, inputs, self._arity)
+                if not (self._stamps and all(own.holds(inputs[n]) for n, own in self._stamps.items())):
+                    stamps = self._stamp(inputs)
+                    addresses = _addresses(kinds, dense + outputs)  # Stamping may move a weight.
+                    if isinstance(executable, cuda.Executable) and not all(own.is_free for own in stamps.values()):
+                        executable.run_unfolded(addresses)
+                        return outputs
+                    executable.setup(addresses)
+                    self._stamps = stamps
+            executable.run(addresses)
+            is_plain = all(map(operator.is_, dense[: self._arity], given))
+            if is_plain and isinstance(arrays, TorchArrays) and isinstance(executable, cpu.Executable):
+                self._learn_shortcut(executable, arrays, dense, bound)
         return outputs
 
-    def _first_call(self, example: Any) -> tuple[Arrays, tuple[Any, ...] | None]:
+    def _stamp(self, inputs: Sequence[Any]) -> dict[int, Stamp]:
+        self._stamps, self._shortcut = {}, _no_shortcut
+        # Captured NumPy arrays come from `load`, and nobody else has them.
+        promised = [place for place, n in enumerate(self._watched) if n in self._promised or self._owns(n)]
+        return dict(zip(self._watched, stamp([inputs[n] for n in self._watched], promised, inputs), strict=True))
+
+    def _owns(self, position: int) -> bool:
+        return position >= self._arity and isinstance(self._bound[position - self._arity], np.ndarray)
+
+    def _learn_shortcut(
+        self, executable: cpu.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
+    ) -> None:
+        with self._lock:
+            if bound is self._bound and all(map(operator.is_, dense[self._arity :], self._adopted.get(arrays, bound))):
+                tests = {n: own.holds for n, own in self._stamps.items() if not self._owns(n)}
+                is_current = self._origin.is_current if self._origin else None
+                constants = self.schedule.workload.constants
+                self._shortcut = shortcut(executable, arrays, dense, self._arity, constants, tests, is_current)
+
+    def _first_call(self, example: Any) -> tuple[Arrays, Arrays]:
+        """How the arguments are handled, and how the captured tensors are."""
         with self._lock:
             self._executable = self._executable or backends.load(self._artifact, self.target)
         workload = self.schedule.workload
-        arrays = arrays_for(example, workload.inputs, workload.outputs, self.target)
-        # A captured tensor can be given other memory, so another kind of array's view of it lasts for one call only.
-        lasts = isinstance(arrays, TorchArrays) or all(isinstance(value, np.ndarray) for value in self._bound)
-        self._kinds[type(example)] = arrays, tuple(map(arrays.adopt, self._bound)) if lasts else None
-        return self._kinds[type(example)]
+        arrays = captured = arrays_for(example, workload.inputs, workload.outputs, self.target)
+        if all(isinstance(value, np.ndarray) for value in self._bound):
+            self._adopted[arrays] = tuple(map(arrays.adopt, self._bound))
+        elif isinstance(arrays, NumpyArrays):  # A NumPy view of a weight would hide writes to it.
+            captured = TorchArrays(workload.inputs, (), self.target, is_detached=True)
+        self._kinds[type(example)] = arrays, captured
+        return arrays, captured
+
+    def _follow(self) -> tuple[Any, ...]:
+        """The captured tensors, after any change to the Modules that they came from."""
+        if self._origin:
+            with self._lock:
+                if not self._origin.is_current():
+                    self._shortcut = _no_shortcut
+                    self._bound = self._origin.follow(self.schedule.workload, self._structure, self._bound)
+        return self._bound
 
     def repack(self) -> None:
-        """Read the constants again at the next call. Needed after writes that torch does not count.
+        """Read the constants again at the next call.
 
-        Those are writes to NumPy and CuPy arrays, through `tensor.data`, and to tensors made in inference mode.
+        Call it after a write to memory that was named in `constants=` and is not torch's own, such as a NumPy array.
         """
         with self._lock:
-            self._folder.marks, self._shortcut = {}, _no_shortcut
+            self._stamps, self._shortcut = {}, _no_shortcut
+
+    def _arguments(self, is_pickled: bool) -> tuple[Any, ...]:
+        function = self._origin.own_function(is_pickled) if self._origin else None
+        with contextlib.suppress(*[Error] * (function is not None)):  # Such a copy raises when it is called.
+            self._follow()
+        fixed = self.schedule, self.target, self._artifact, self.latency, self._structure
+        return *fixed, self._bound, self.report, self._promised, function
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._arguments(is_pickled=True)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, function = state
+        Kernel.__init__(self, *arguments)
+        if function is not None:
+            from rlsched.backends.origin import Origin
+
+            self._origin = Origin(function)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+        memo[id(self)] = twin = object.__new__(type(self))
+        state = self._arguments(is_pickled=False)
+        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo)))  # The first five never change.
+        return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file for `rlsched.load`: the workload, the trace and any captured tensors, and no code."""
-        workload = self.schedule.workload
-        data = {
-            "format": FORMAT,
-            "version": FORMAT_VERSION,
+        fields = {
             "target": str(self.target),
-            "workload": workload.to_json(),
+            "workload": self.schedule.workload.to_json(),
             "trace": self.schedule.trace,
             "structure": self._structure,
             "bound": [base64.b64encode(values).decode() for values in self._captured_bytes()],
             "report": self.report,
+            "promised": self._promised,
         }
-        write_whole(Path(path).expanduser(), json.dumps(data).encode())
+        write_versioned(Path(path).expanduser(), FORMAT, FORMAT_VERSION, fields)
 
     def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> list[Path]:
         """Write a C header with an object file or CUDA source, and each captured tensor's bytes. Returns the files."""
-        workload, folder = self.schedule.workload, Path(folder).expanduser()
+        workload = self.schedule.workload
         files = export.files(name, workload, self.target, self._artifact)
         for buffer, values in zip(workload.inputs[self._arity :], self._captured_bytes(), strict=True):
             files[f"{name}.{buffer.name}.bin"] = values
-        make_folder(folder)
-        for file, content in files.items():
-            write_whole(folder / file, content)
-        return [folder / file for file in files]
+        return export.write(Path(folder).expanduser(), name, files)
 
     def _captured_bytes(self) -> list[bytes]:
-        return [NumpyArrays((), (), self.target).adopt(value).tobytes() for value in self._bound]
+        found = []
+        for buffer, value in zip(self.schedule.workload.inputs[self._arity :], self._follow(), strict=True):
+            shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
+            if (shape, dtype) != (buffer.shape, buffer.dtype) or getattr(value, "is_meta", False):
+                raise Error(
+                    f"a captured tensor is now {dtype}{list(shape)} on {value.device}, but the kernel is for "
+                    f"{buffer.dtype}{list(buffer.shape)}; convert it back, or call tune again"
+                )
+            found.append((value if isinstance(value, np.ndarray) else value.clone().numpy(force=True)).tobytes())
+        return found
 
     def __repr__(self) -> str:
         timing = "never timed" if self.latency is None else f"{self.latency * 1e6:.1f} us"
         return f"<Kernel for {self.schedule.workload.name} on {self.target}, {timing}>"
 
 
+def _addresses(kinds: Sequence[Arrays], arrays: Sequence[Any]) -> list[int]:
+    try:
+        addresses = [kind.address(array) for kind, array in zip(kinds, arrays, strict=True)]
+    except RuntimeError as error:
+        raise Error(_NO_MEMORY) from error
+    if 0 in addresses:
+        raise Error(_NO_MEMORY)
+    return addresses
+
+
 def _no_shortcut(*_: Any) -> None:
     return None
+
+
+def _forget_shortcuts() -> None:
+    """So that a forked child's first call decides how many threads it has."""
+    for kernel in list(LIVE.values()):
+        kernel._shortcut = _no_shortcut
+
+
+os.register_at_fork(after_in_child=_forget_shortcuts)

@@ -9,13 +9,26 @@ import numpy as np
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.cpu.codegen import ALIGNMENT, generate
 from rlsched.backends.cpu.llvm import Library, compile_module
+from rlsched.errors import Error
 from rlsched.lower.program import Program
 from rlsched.targets import CpuTarget
+from rlsched.targets.cpu import cpu_target
 
 
 def build(program: Program, target: CpuTarget) -> Artifact:
     source, scratch = generate(program, target)
     return Artifact(source, compile_module(source, target), tuple(b.nbytes for b in program.folded), (scratch,))
+
+
+def require_instructions(target: CpuTarget) -> None:
+    """A pickled kernel holds machine code, and may have come from another machine."""
+    host = cpu_target("")
+    missing = {own for own in target.llvm_features.split(",") if own.startswith("+")} - {*host.llvm_features.split(",")}
+    if missing or target.triple != host.triple or target.lanes > host.lanes:
+        raise Error(
+            f"the kernel was built for {target.llvm_cpu}, whose instructions this CPU lacks; "
+            "move it with kernel.save and rlsched.load, which builds it again"
+        )
 
 
 def allocate(nbytes: int) -> np.ndarray:
@@ -29,6 +42,7 @@ class Executable:
     """A loaded artifact. Both methods take the addresses of the inputs and then the outputs."""
 
     def __init__(self, artifact: Artifact, target: CpuTarget) -> None:
+        require_instructions(target)
         self._artifact = artifact
         self._library = Library(artifact.binary, ("rlsched_setup", "rlsched_run"), target)
         self._setup, self.entry = self._library.functions

@@ -3,30 +3,33 @@
 import collections
 import math
 import os
-import sys
-import threading
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, fields
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.convert_frame import register_bytecode_hook
+from torch.autograd import forward_ad
 
 from rlsched import backends
-from rlsched.backends import cuda
+from rlsched.backends import cuda, forks
+from rlsched.backends.marks import address
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
-from rlsched.measure.check import TOLERANCE
-from rlsched.targets import CpuTarget, Target
+from rlsched.targets import Target
+from rlsched.tuning.model import calls
+from rlsched.tuning.model.calls import Model
+from rlsched.tuning.model.comparison import FirstCall
 from rlsched.tuning.model.fusion import Group, fuse
-from rlsched.tuning.model.graphs import Graph
+from rlsched.tuning.model.graphs import NEEDS_TANGENTS, Graph
 from rlsched.tuning.model.kernels import choose
 from rlsched.tuning.model.layouts import arrange
 from rlsched.tuning.model.marking import UNSUPPORTED_DTYPE, mark
 from rlsched.tuning.model.plan import Plan
 from rlsched.tuning.model.pytorch import Tensors, fold
-from rlsched.tuning.model.report import Report
+from rlsched.tuning.model.report import LOST_TO_PYTORCH, Summary
 from rlsched.tuning.model.tape import Tape, found_in
 from rlsched.tuning.tune import check_budget, target_for
 from rlsched.workloads.precision import full_precision
@@ -35,8 +38,17 @@ from rlsched.workloads.precision import full_precision
 _IN_A_ROW, _IN_ALL = 3, 32
 _MOST_PLANS = 4  # of one graph, as each packs the weights again
 _MOST_COUNTED = 4096  # shapes
-_COMPILING = threading.RLock()
-_latest: list[Report] = []
+_COMPILING = forks.lock()
+
+# Why a call ran in PyTorch, and after the semicolon what to do about it.
+_RECORDED = "it was the first call of its shape, which is recorded; keep to a few shapes"
+_NEW_SHAPE = "its shape had not come often enough to be compiled; pad the inputs to a few fixed shapes"
+_TOO_MANY_SHAPES = f"its graph has kernels for {_MOST_PLANS} other shapes; pad the inputs to one of those"
+_BUSY = "another thread was compiling; call the model once before starting the threads"
+_CAPTURING = "a CUDA graph was being captured before its shape was compiled; call the model once before the capture"
+_MISALIGNED = f"an input does not start on a multiple of {cuda.ALIGNMENT} bytes; clone() it"
+_WRITES_A_WEIGHT = "it writes into an input that overlaps a weight; clone() that input"
+_NO_KERNEL = "none of its operators has a kernel; write it with those that docs/workloads.md lists"
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Options:
     seconds: float | None = None
     policy: str | os.PathLike[str] | None = None
     target: str = "auto"
+    freeze: bool = False
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
@@ -54,49 +67,43 @@ class Options:
             raise Error(f"unknown option {name!r}; {suggest(str(name), known)}")
         options = Options(**given)
         check_budget(options.seconds, trials=options.trials, later_trials=options.later_trials)
+        if not isinstance(options.freeze, bool):
+            raise Error(f"freeze={options.freeze!r} is not possible; give True or False")
         return options
 
 
-class _Model:
-    """What the graphs of one `torch.compile` share."""
+class _Outcome(NamedTuple):
+    """Of compiling a graph at one shape: a plan, or else the reason for none. `warning` is (about what, why)."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.report = options, Report()
-        self.frames: set[Any] = set()
-        self._warned: set[str] = set()
+    summary: Summary
+    plan: Plan | None = None
+    reason: str | None = None
+    warning: tuple[str, str] | None = None
 
-    def warn(self, what: str, reason: str) -> None:
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warnings.warn(f"rlsched leaves {what} to PyTorch: {reason}", stacklevel=2)
 
-    def refuse(self, reason: str) -> None:
-        self.report.left["a whole graph", reason.partition(";")[0]] += 1
-        self.warn("a graph", reason)
+def _refused(reason: str, detail: str = "") -> _Outcome:
+    summary = Summary([("a whole graph", reason.partition(";")[0])])
+    return _Outcome(summary, None, reason, ("a graph", reason + detail))
 
 
 def backend(
     module: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, **_: Any
 ) -> Callable[..., Any]:
     """Other keywords, such as `mode`, are for Inductor."""
-    # The caller is torch.compile's own object for the model, and the only thing that its graphs have in common.
-    owner = getattr(sys._getframe(1).f_locals.get("self"), "__dict__", {})
-    model = owner.get("rlsched") or owner.setdefault("rlsched", _Model(Options.of(options or {})))
-    _latest[:] = [model.report]
-    if (graph := Graph(module, examples)).refusal:
-        model.refuse(graph.refusal)
-        return module.forward
+    chosen, graph, model = Options.of(options or {}), Graph(module, examples), calls.find() or Model()
+    model.make_latest()
     frame = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None), graph.weight_shapes
-    is_first = frame not in model.frames
-    model.frames.add(frame)
-    return _Dispatcher(graph, model, is_first)
+    is_first = not graph.refusal and frame not in model.frames
+    model.frames.update([frame] * is_first)
+    return _Dispatcher(graph, chosen, model, is_first)
 
 
-def report() -> Report:
-    """What the torch.compile back end has done with the model that it last saw: print it."""
-    if not _latest:
-        raise Error('no model has been compiled; call the result of torch.compile(model, backend="rlsched") first')
-    return _latest[0]
+def _notice(code: CodeType, new_code: CodeType) -> None:
+    """torch.compile calls this for each frame that it rewrites, even where it finds no graph for `backend`."""
+    calls.find(backend)
+
+
+register_bytecode_hook(_notice)
 
 
 def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:
@@ -105,7 +112,7 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
 
     def collect(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            result, tape = graph.record(arguments)
+            result, tape = graph.record(arguments, FirstCall())
             if isinstance(tape, Tape):
                 groups = _cut(tape, _target("auto", arguments))
                 found.extend(group.translation.workload for group in groups if group.translation)
@@ -120,59 +127,81 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
 
 
 class _Dispatcher:
-    """Runs one graph: by a plan where its shapes have one, and else in PyTorch."""
+    """Runs one graph: by a plan where its shapes have one, and else in PyTorch. Models of one class share it."""
 
-    def __init__(self, graph: Graph, model: _Model, is_first: bool) -> None:
-        self._graph, self._model, self._is_first = graph, model, is_first
-        self._plans: dict[Any, Plan | None] = {}
+    def __init__(self, graph: Graph, options: Options, model: Model, is_first: bool) -> None:
+        self._graph, self._options, self._model, self._is_first = graph, options, model, is_first
+        self._refusal = _refused(graph.refusal) if graph.refusal else None
+        self._outcomes: dict[Any, _Outcome] = {}
         self._counts: collections.Counter[Any] = collections.Counter()
         self._recent: collections.deque[Any] = collections.deque(maxlen=_IN_A_ROW)
-        self._on_gpu = False
 
     def __call__(self, *arguments: Any) -> Any:
-        key = self._graph.key(arguments)
-        self._recent.append(key)
-        if not (self._on_gpu and _is_misaligned(arguments)):
-            if plan := self._plans.get(key):
-                return plan(arguments)
-            # While one thread compiles, the others go on in PyTorch.
-            if key not in self._plans and self._is_due(key) and _COMPILING.acquire(blocking=False):
-                try:
-                    if key not in self._plans:
-                        return self._compile(key, arguments)
-                finally:
-                    _COMPILING.release()
-        return self._graph.module.forward(*arguments)
+        model = calls.running() or self._model
+        outcome, reason, result = self._run(model, arguments)
+        model.count(reason, outcome and outcome.summary, arguments, self._graph.constants)
+        if outcome and outcome.warning:
+            model.warn(*outcome.warning)
+        if outcome and outcome.plan:
+            model.note_compared(outcome.summary, outcome.plan.compared_bytes)
+        return result
 
-    def _is_due(self, key: Any) -> bool:
+    def _run(self, model: Model, arguments: Sequence[Any]) -> tuple[_Outcome | None, str | None, Any]:
+        """The shape's outcome if it has one, why PyTorch ran the call if it did, and the result."""
+        outcome, reason = self._refusal, self._graph.refusal or self._hindrance(arguments)
+        if not reason:
+            self._recent.append(key := self._graph.key(arguments))
+            if outcome := self._outcomes.get(key):
+                if outcome.plan and not outcome.plan.writes_a_weight(arguments):
+                    return outcome, None, outcome.plan(arguments)
+                reason = outcome.reason or _WRITES_A_WEIGHT
+            elif not (reason := self._why_not_yet(key)):
+                reason = _BUSY  # While one thread compiles, the others go on in PyTorch.
+                if _COMPILING.acquire(blocking=False):
+                    try:
+                        if key not in self._outcomes:
+                            result, outcome = self._compile(model, arguments)
+                            self._outcomes[key], self._is_first = outcome, False
+                            return outcome, outcome.reason or _RECORDED, result
+                    finally:
+                        _COMPILING.release()
+        return outcome, reason, self._graph.module.forward(*arguments)
+
+    def _hindrance(self, arguments: Sequence[Any]) -> str | None:
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            return NEEDS_TANGENTS
+        return _MISALIGNED if any(address(arguments[n]) % cuda.ALIGNMENT for n in self._graph.on_gpu) else None
+
+    def _why_not_yet(self, key: Any) -> str | None:
+        if self._graph.on_gpu and torch.cuda.is_current_stream_capturing():
+            return _CAPTURING
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
         self._counts[key] += 1
+        if len(self._outcomes) >= _MOST_PLANS:
+            return _TOO_MANY_SHAPES
         is_steady = list(self._recent).count(key) == _IN_A_ROW or self._counts[key] >= _IN_ALL
-        return self._is_first or (is_steady and len(self._plans) < _MOST_PLANS)
+        return None if self._is_first or is_steady else _NEW_SHAPE
 
-    def _compile(self, key: Any, arguments: Sequence[Any]) -> Any:
-        began, model = time.monotonic(), self._model
-        target = _target(model.options.target, arguments)
-        self._on_gpu = target.kind == "cuda"
-        if self._on_gpu and (_is_misaligned(arguments) or torch.cuda.is_current_stream_capturing()):
-            return self._graph.module.forward(*arguments)
+    def _compile(self, model: Model, arguments: Sequence[Any]) -> tuple[Any, _Outcome]:
+        began, target, first = time.monotonic(), _target(self._options.target, arguments), FirstCall()
         with full_precision():
-            result, tape = self._graph.record(arguments)
+            result, tape = self._graph.record(arguments, first)
         try:
-            plan = self._plan(tape, target, arguments, result) if isinstance(tape, Tape) else tape
+            if isinstance(tape, str):
+                return result, _refused(tape)
+            outcome = self._plan(model, tape, target, arguments)
+            # Each kernel was checked alone. The graph is also checked whole, on the real inputs.
+            with full_precision(), torch.no_grad():
+                wrong = outcome.plan and first.difference(outcome.plan, [*arguments, *tape.captured], result)
+            return result, _refused(
+                "its result on these inputs differed from PyTorch's", f": {wrong}"
+            ) if wrong else outcome
         finally:
             model.report.seconds += time.monotonic() - began
-        if isinstance(plan, str):
-            model.refuse(plan)
-        self._plans[key], self._is_first = plan if isinstance(plan, Plan) else None, False
-        return result
 
-    def _plan(self, tape: Tape, target: Target, arguments: Sequence[Any], result: Any) -> Plan | str | None:
-        """Or why the graph is refused; or None if it has no use for a kernel."""
-        model, options, groups = self._model, self._model.options, _cut(tape, target)
-        if reason := next((g.reason for g in groups if g.reason and g.reason.startswith(UNSUPPORTED_DTYPE)), None):
-            model.warn("some operators", reason)
+    def _plan(self, model: Model, tape: Tape, target: Target, arguments: Sequence[Any]) -> _Outcome:
+        options, groups = self._options, _cut(tape, target)
 
         def constants() -> Tensors:
             inputs = [*arguments, *tape.captured]
@@ -184,16 +213,13 @@ class _Dispatcher:
         left = math.inf if options.seconds is None else options.seconds - model.report.seconds
         policy = None if options.policy is None else os.fspath(options.policy)
         entries = choose(groups, constants, target, trials, options.seconds, left, policy)
-        model.report._add(groups, entries)
-        kernels = {g: e.artifact for e in entries if e.artifact and not e.verdict.reason for g in e.groups}
-        if not kernels:
-            return None
-        plan = Plan(tape, groups, kernels, target)
-        # Each kernel was checked alone. A graph that can be run twice is also checked whole, on the real inputs.
-        with full_precision():
-            if all(op.is_pure for op in tape.ops) and not all(map(_agree, plan(arguments), result)):
-                return f"its result on these inputs differed from PyTorch's by more than {TOLERANCE:g} of the largest"
-        return plan
+        model.report.measured += sum(entry.measured for entry in entries)
+        summary = Summary.of(tape, groups, entries)
+        dtypes = [group.reason for group in groups if group.reason and group.reason.startswith(UNSUPPORTED_DTYPE)]
+        warning = ("some operators", f"{dtypes[0]}; convert the model with float()") if dtypes else None
+        if kernels := {g: e.artifact for e in entries if e.artifact and not e.verdict.reason for g in e.groups}:
+            return _Outcome(summary, Plan(tape, groups, kernels, target, options.freeze), None, warning)
+        return _Outcome(summary, None, warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL, warning)
 
 
 def _target(name: str, arguments: Sequence[Any]) -> Target:
@@ -202,8 +228,6 @@ def _target(name: str, arguments: Sequence[Any]) -> Target:
     on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
     target = target_for(name, on_gpu[:1] or [torch.empty(0, device="cpu")])
     backends.require_device(target)
-    if isinstance(target, CpuTarget) and "threads" not in name.lower():
-        return replace(target, threads=min(target.threads, torch.get_num_threads()))
     return target
 
 
@@ -211,16 +235,3 @@ def _cut(tape: Tape, target: Target) -> list[Group]:
     mark(tape, torch.device(str(target) if target.kind == "cuda" else "cpu"))
     arrange(tape, channels_last=target.kind == "cpu")
     return fuse(tape)
-
-
-def _is_misaligned(arguments: Sequence[Any]) -> bool:
-    return any(x.is_cuda and x.data_ptr() % cuda.ALIGNMENT for x in arguments if isinstance(x, torch.Tensor))
-
-
-def _agree(ours: Any, theirs: Any) -> bool:
-    if not isinstance(theirs, torch.Tensor) or not theirs.numel():
-        return True
-    if not theirs.is_floating_point():
-        return torch.equal(ours, theirs)
-    largest = float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(ours, theirs, rtol=0, atol=TOLERANCE * largest, equal_nan=True)

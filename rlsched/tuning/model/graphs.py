@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from rlsched.tuning.model.comparison import FirstCall
 from rlsched.tuning.model.recording import is_plain, record
 from rlsched.tuning.model.tape import Tape, found_in
 
 _HINT = "; call the model under torch.no_grad()"
+NEEDS_TANGENTS = "forward-mode derivatives or a torch.func transform are on; call the uncompiled model for those"
+# The position of `storage_offset` among the arguments. It counts from the start of a storage, and not of the tensor.
+_ABSOLUTE_OFFSETS = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 
 
 class Graph:
@@ -21,6 +25,7 @@ class Graph:
         self.constants = {n for n in tensors if isinstance(examples[n], torch.nn.Parameter) or _is_static(nodes[n])}
         # A Python float that changes between calls arrives as a tensor.
         self.numbers = [n for n in tensors if nodes[n].users and all(user.target == "item" for user in nodes[n].users)]
+        self.on_gpu = [n for n in tensors if examples[n].is_cuda]
         self._scalars = [n for n in range(len(examples)) if n not in tensors]
         self._symbolic = [n for n in tensors if free_symbols(nodes[n].meta.get("example_value", examples[n]))]
         self.weight_shapes = tuple(examples[n].shape for n in sorted(self.constants))
@@ -31,15 +36,15 @@ class Graph:
         shapes = [(arguments[n].shape, arguments[n].stride()) for n in self._symbolic]
         return *[arguments[n] for n in self._scalars], *[repr(arguments[n].item()) for n in self.numbers], *shapes
 
-    def record(self, arguments: Sequence[Any]) -> tuple[Any, Tape | str]:
+    def record(self, arguments: Sequence[Any], first: FirstCall) -> tuple[Any, Tape | str]:
         names = [str(node.target).split(".") for node in self.module.graph.nodes if node.op == "get_attr"]
         own = [functools.reduce(getattr, name, self.module) for name in names]
         attributes = [*found_in(own, torch.Tensor), *self.module.parameters(), *self.module.buffers()]
-        return record(self.module.forward, arguments, attributes, self.constants, self.numbers)
+        return record(self.module.forward, arguments, attributes, self.constants, self.numbers, first)
 
     def _refusal(self, examples: Sequence[Any], numbers: set[torch.fx.Node]) -> str | None:
         if torch._C._is_any_autocast_enabled():
-            return "autocast is on, and kernels compute in float32"
+            return "autocast is on, and kernels compute in float32; turn it off"
         if not all(is_plain(x) if isinstance(x, torch.Tensor) else isinstance(x, int | torch.SymInt) for x in examples):
             return "an input is not a plain strided tensor"
         given = {id(node.meta.get("example_value")) for node in self.module.graph.nodes if node.op == "placeholder"}
@@ -52,6 +57,13 @@ class Graph:
                 return "gradients are needed" + _HINT
             if isinstance(node.target, torch._ops.HigherOrderOperator) or "stream" in name or "event" in name:
                 return f"it uses {name}"
+            if "_dual" in name or "_jvp_" in name:
+                return NEEDS_TANGENTS
+            place = _ABSOLUTE_OFFSETS.get(name.partition(".")[0], len(node.args))
+            if any(own is not None for own in (*node.args[place : place + 1], node.kwargs.get("storage_offset"))):
+                return (
+                    f"{name} has a storage_offset, which depends on where its input lies; slice the input in its place"
+                )
             if any(map(free_unbacked_symbols, made)):
                 return f"a size in it depends on a tensor's values, at {name}"
         return None

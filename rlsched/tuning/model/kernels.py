@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlsched.agents.guide import Guide
 from rlsched.agents.search import GuidedSearch
 from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
@@ -19,6 +20,7 @@ from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session, setting_of
+from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
@@ -29,7 +31,8 @@ from rlsched.tuning.model.rehearsal import rehearse
 from rlsched.tuning.model.scheduler import Task, schedule
 from rlsched.tuning.model.verdicts import Verdict
 from rlsched.tuning.progress import progress_bar
-from rlsched.tuning.tune import hints_for, load_guide, untimed
+from rlsched.tuning.reuse import finder_of, hints_for
+from rlsched.tuning.tune import load_guide, untimed
 
 # A model has many workloads, so each draws fewer schedules from the policy than `tune` does.
 _SAMPLES, _UNTIMED_SAMPLES = 24, 4
@@ -63,8 +66,10 @@ def choose(
         if group.translation:
             alike[group.translation.workload].append(group)
     entries, stored, fresh = list[Entry](), list[Entry](), list[Entry]()
+    guide = None if policy is None else load_guide(policy, target)
+    by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
     for workload, own in alike.items():
-        found = verdicts.read(path := verdicts.path_of(workload, setting_of(target), policy or ""))
+        found = verdicts.read(path := verdicts.path_of(workload, setting_of(target), by))
         entries.append(entry := Entry(workload, own, path, Verdict(trials, seconds)))
         if found and found.covers(trials, seconds):
             entry.verdict = found
@@ -74,16 +79,16 @@ def choose(
         fresh.append(entry)
     if not fresh:
         return entries
-    _search(fresh, target, trials, deadline, policy)
+    _search(fresh, target, trials, deadline, guide or load_guide(None, target))
     shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
     if trials and (kernels := {group: entry.artifact for entry in fresh if entry.artifact for group in entry.groups}):
         times = rehearse(kernels, constants(), target)
         for entry in (entry for entry in fresh if entry.artifact):
-            sides = zip(*(times[group] for group in entry.groups), strict=True)
-            entry.verdict.before, entry.verdict.after = map(statistics.fmean, sides)
+            if steady := [times[g] for g in entry.groups if not any(isinstance(own, Stalled) for own in times[g])]:
+                entry.verdict.before, entry.verdict.after = map(statistics.fmean, zip(*steady, strict=True))
     for entry in fresh:
-        # A failure is not stored, as its cause may pass.
-        if entry.artifact or entry.verdict.problem == _NO_TIME:
+        # A failure is not stored, as its cause may pass. Nor is a comparison that another process spoiled.
+        if (entry.artifact and (entry.verdict.before or not trials)) or entry.verdict.problem == _NO_TIME:
             verdicts.write(entry.path, entry.verdict)
     return entries
 
@@ -91,19 +96,24 @@ def choose(
 def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
     """Build the stored winners. Returns those whose code is not the one that was checked."""
     wanted = [entry for entry in entries if not entry.verdict.reason]
-    schedules = [replay(entry.workload, entry.verdict.trace or []) for entry in wanted]
-    for entry, built in zip(wanted, shared_workers()[0].build(schedules, target) if wanted else [], strict=True):
+    schedules: dict[Entry, Schedule] = {}
+    for entry in wanted:
+        with contextlib.suppress(Error, LookupError, TypeError, ValueError):  # The stored trace may be damaged.
+            schedules[entry] = replay(entry.workload, entry.verdict.trace or [])
+    results = shared_workers()[0].build(list(schedules.values()), target) if schedules else []
+    for entry, built in zip(schedules, results, strict=True):
         if not isinstance(built, Failure) and built.digest == entry.verdict.digest:
             entry.artifact = built
     return [entry for entry in wanted if not entry.artifact]
 
 
-def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: float, policy: str | None) -> None:
-    guide = load_guide(policy, target)
-    with contextlib.closing(Records()) as records, progress_bar() as bar:
-        tasks = []
+def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: float, guide: Guide) -> None:
+    finder = finder_of(GuidedSearch(guide))
+    with contextlib.ExitStack() as stack:
+        records = stack.enter_context(contextlib.closing(Records(optional=True)))
+        bar, tasks = stack.enter_context(progress_bar()), []
         for entry in entries:
-            session = Session(entry.workload, target, records)
+            session = stack.enter_context(contextlib.closing(Session(entry.workload, target, records, finder=finder)))
             strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
             start, random = State.start(entry.workload, target), np.random.default_rng(len(session.trials))
             tasks.append(Task(session, len(entry.groups), strategy, start, random))
@@ -116,17 +126,17 @@ def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: flo
                 winner, entry.artifact = _winner(task, trials, deadline)
                 entry.verdict.trace, entry.verdict.digest = list(winner.trace), entry.artifact.digest
             except Error as error:
-                entry.verdict.problem = str(error)
+                entry.verdict.problem = _NO_TIME if time.monotonic() > deadline else str(error)
             entry.measured = task.session.measured
             bar.advance(line)
 
 
 def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifact]:
     is_late = time.monotonic() > deadline
-    if is_late and not task.session.ranked():
+    if is_late and not task.session.best():
         raise Error(_NO_TIME)
     if trials and not is_late and math.isfinite(task.hope):
         return task.session.final(deadline=deadline)[1:]
     if trials and not task.session.ranked() and task.session.trials:
         raise task.session.no_kernel()
-    return untimed(task.strategy, task.start, task.session, task.random)[::2]
+    return untimed(task.strategy, task.start, task.session, task.random, deadline)[::2]

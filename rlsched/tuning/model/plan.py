@@ -1,27 +1,28 @@
 """A plan: a graph at fixed shapes, ready to run as stretches of kernels with PyTorch's ops between them."""
 
 import contextlib
-import copy
 import itertools
-import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rlsched import backends
-from rlsched.backends import cuda
+from rlsched.backends import Executable, cuda, forks
 from rlsched.backends.arrays import torch_stream
 from rlsched.backends.artifact import Artifact, Place
+from rlsched.backends.marks import address
 from rlsched.targets import Target
 from rlsched.tuning.model import arena
+from rlsched.tuning.model.bindings import Bindings
 from rlsched.tuning.model.fusion import Group
-from rlsched.tuning.model.pytorch import Tensors, empty, fold, run_ops
+from rlsched.tuning.model.pytorch import empty, run_ops
 from rlsched.tuning.model.tape import Ref, Tape, Value, found_in
-from rlsched.tuning.model.weights import Watch
 from rlsched.workloads.tracing import mapped
+
+_Chain = Callable[[Sequence[int]], None]
 
 
 class _Step(NamedTuple):
@@ -35,29 +36,20 @@ class _Step(NamedTuple):
     dead: list[Value]
 
 
-class _Binding(NamedTuple):
-    """What depends on the weights. It does not keep them alive, and goes when one of them does."""
-
-    watch: Watch
-    folded: Tensors
-    chains: list[Callable[[Sequence[int]], None] | None]
-    alarms: list[Any]
-
-
 class Plan:
     """`kernels` has an artifact for each group that is not left to PyTorch. Any thread may call a plan."""
 
-    def __init__(self, tape: Tape, groups: Sequence[Group], kernels: Mapping[Group, Artifact], target: Target) -> None:
+    def __init__(
+        self, tape: Tape, groups: Sequence[Group], kernels: Mapping[Group, Artifact], target: Target, is_frozen: bool
+    ) -> None:
         self._tape, self._target, self._on_gpu = tape, target, target.kind == "cuda"
         loaded = {artifact: backends.load(artifact, target) for artifact in set(kernels.values())}
-        self._executables = {group: loaded[artifact] for group, artifact in kernels.items()}
         last = {value: n for n, group in enumerate(groups) for value in [*group.reads, *_made(group)]}
         lives = {v: (n, last[v]) for n, g in enumerate(groups) if g in kernels for v in _made(g) if not v.escapes}
         scratch = 0 if self._on_gpu else max((artifact.scratch[0] for artifact in loaded), default=0)
         self._offsets, self._arena_bytes = arena.place(lives, scratch)
         self._arenas: list[torch.Tensor] = []
         returned = {ref.value for ref in found_in(tape.outputs, Ref)}
-        self._wanted = returned.union(last)
         dying: dict[Group, list[Value]] = defaultdict(list)
         for value in last.keys() - returned:
             dying[groups[last[value]]].append(value)
@@ -65,10 +57,22 @@ class Plan:
         for is_native, run in itertools.groupby(groups, kernels.__contains__):
             for own in [list(run)] if is_native else [[group] for group in run]:
                 self._steps.append(self._step(own, is_native, [value for group in own for value in dying[group]]))
-        bound = {ref.value for op in tape.folds for ref in op.reads}.union(*(group.reads for group in kernels))
-        self._weights = [n for n, value in tape.inputs.items() if value.is_constant and value in bound]
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
-        self._lock = threading.Lock()
+        packing = [group for group, artifact in kernels.items() if artifact.folded]
+        executables = {group: loaded[artifact] for group, artifact in kernels.items()}
+        self._bindings = Bindings(tape, executables, packing, returned.union(last), is_frozen)
+        self._copied = [position for position, value in tape.inputs.items() if value in set(self._bindings.copied)]
+        self.compared_bytes = 0  # of weights, by the latest call
+
+    def writes_a_weight(self, arguments: Sequence[Any]) -> bool:
+        """Whether an input that the graph writes overlaps one that it folds or packs. None did when it was recorded."""
+        if not (self._tape.written and self._copied):
+            return False
+        inputs, values = [*arguments, *self._tape.captured], self._tape.inputs
+        written, copied = (
+            np.array([(start := address(inputs[n]), start + values[n].nbytes) for n in own])
+            for own in (self._tape.written, self._copied)
+        )
+        return bool(((written[:, :1] < copied[:, 1]) & (copied[:, 0] < written[:, 1:])).any())
 
     def _step(self, groups: list[Group], is_native: bool, dead: list[Value]) -> _Step:
         reads = list(dict.fromkeys(value for group in groups for value in group.reads))
@@ -79,13 +83,18 @@ class Plan:
         return _Step(groups, True, fresh, [v for v in used if not (v.is_constant or v in self._offsets)], [], dead)
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        forks.follow_torch()
         inputs = [*arguments, *self._tape.captured]
         tensors = {value: inputs[n] for n, value in self._tape.inputs.items()}
         with torch.no_grad(), torch_stream(str(self._target)) if self._on_gpu else contextlib.nullcontext():
-            binding = self._binding([inputs[n] for n in self._weights], tensors)
+            if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
+                binding = self._bindings.made(tensors, self._link)
+            else:
+                binding = self._bindings.current(tensors, self._link)
+                self.compared_bytes = binding.compared_bytes
             tensors |= binding.folded
             block = self._take_arena()
-            for step, chain in zip(self._steps, binding.chains, strict=True):
+            for step, chain in zip(self._steps, binding.linked, strict=True):
                 if chain:
                     for ref in step.fresh:
                         tensors[ref.value] = empty(ref)
@@ -108,27 +117,10 @@ class Plan:
         device = str(self._target) if self._on_gpu else "cpu"
         return torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
 
-    def _binding(self, weights: list[torch.Tensor], tensors: Tensors) -> _Binding:
-        """One for each set of weights, as layers or models of one class share a graph."""
-        key = tuple([weight.data_ptr() for weight in weights])
-        if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
-            return self._bind(key, weights, tensors)
-        with self._lock:
-            if (binding := self._bindings.get(key)) is None or not binding.watch.is_current(weights):
-                binding = None
-                self._bindings.pop(key, None)  # Frees the old packed weights before the new are made.
-                binding = self._bindings[key] = self._bind(key, weights, tensors)
-        return binding
+    def _link(self, executables: Mapping[Group, Executable], constants: Mapping[Value, int]) -> list[_Chain | None]:
+        return [self._chain(step, executables, constants) if step.is_native else None for step in self._steps]
 
-    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], tensors: Tensors) -> _Binding:
-        watch, bindings = Watch(weights), self._bindings
-        folded = fold(self._tape.folds, tensors, self._wanted)
-        addresses = {value: tensor.data_ptr() for value, tensor in (tensors | folded).items() if value.is_constant}
-        chains = [self._chain(step, addresses) if step.is_native else None for step in self._steps]
-        alarms = [weakref.ref(weight.untyped_storage(), lambda _: bindings.pop(key, None)) for weight in weights]
-        return _Binding(watch, folded, chains, alarms)
-
-    def _chain(self, step: _Step, constants: Mapping[Value, int]) -> Callable[[Sequence[int]], None]:
+    def _chain(self, step: _Step, executables: Mapping[Group, Executable], constants: Mapping[Value, int]) -> _Chain:
         def place(value: Value, start: int) -> Place:
             offset = start * value.dtype.itemsize
             if value in constants:
@@ -137,12 +129,7 @@ class Plan:
                 return Place(1, self._offsets[value] + offset)
             return Place(2 + step.outside.index(value), offset)
 
-        calls = []
-        for group in step.groups:
-            places = [place(*argument) for argument in group.arguments]
-            executable = copy.copy(self._executables[group])  # It shares the code, and packs weights of its own.
-            executable.setup([offset if base == 0 else 0 for base, offset in places])
-            calls.append((executable, places))
+        calls = [(executables[group], [place(*argument) for argument in group.arguments]) for group in step.groups]
         return backends.chain(calls, self._target)
 
 

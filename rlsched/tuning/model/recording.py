@@ -11,6 +11,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlsched.backends.weights import byte_range
+from rlsched.tuning.model.comparison import FirstCall
 from rlsched.tuning.model.tape import Op, Ref, Tape, Value, found_in, span
 from rlsched.workloads.tracing import mapped
 
@@ -21,13 +23,15 @@ def record(
     attributes: Sequence[torch.Tensor],
     constants: Collection[int],
     numbers: Collection[int],
+    first: FirstCall,
 ) -> tuple[Any, Tape | str]:
     """The graph's result, and its tape or the reason that it has none.
 
     `attributes` are the graph's own tensors. `constants` and `numbers` are positions among the arguments: of
-    weights, and of tensors that stand for a Python number, whose value the tape may depend on.
+    weights, and of tensors that stand for a Python number, whose value the tape may depend on. `first` is given
+    what the check of the whole graph needs.
     """
-    recorder, given = _Recorder(len(arguments)), list(arguments)
+    recorder, given = _Recorder(arguments, first), list(arguments)
     for position, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
             # Arguments that share a storage now may not at the next call, so each gets one of its own on that memory.
@@ -42,9 +46,15 @@ def record(
     with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
         result = graph(*given)
     tape = recorder.tape
-    for position, tensor in enumerate([*arguments, *tape.captured]):
-        if position in tape.inputs and tape.inputs[position].escapes and not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)  # Writes are not counted below autograd.
+    inputs = [*arguments, *tape.captured]
+    tape.written = [position for position, value in tape.inputs.items() if value.escapes]
+    spans = {value: byte_range(inputs[position]) for position, value in tape.inputs.items()}
+    for position in tape.written:
+        start, end = spans[tape.inputs[position]]
+        for value, (low, high) in spans.items():
+            value.is_constant &= not (low < end and start < high)
+        if not inputs[position].is_inference():
+            torch.autograd.graph.increment_version(inputs[position])  # Writes are not counted below autograd.
     tape.outputs = mapped(recorder.ref, torch.Tensor, result)
     if modes != _modes():
         recorder.refuse("it turns gradients or autocast on or off")
@@ -61,15 +71,15 @@ class _Memory:
 
     value: Value
     start: int
-    is_input: bool = False
+    input: torch.Tensor | None = None  # as the caller gave it
 
 
 class _Recorder(TorchDispatchMode):
     """It never raises: after a refusal the graph goes on unrecorded, so that the call still has its result."""
 
-    def __init__(self, arity: int) -> None:
+    def __init__(self, arguments: Sequence[Any], first: FirstCall) -> None:
         super().__init__()
-        self.tape, self.refusal, self._arity = Tape(), "", arity
+        self.tape, self.refusal, self._arguments, self._first = Tape(), "", arguments, first
         self.numbers: set[Value] = set()
         # A weak reference lets the data go, and keeps another storage from taking the address.
         self.memories: dict[StorageWeakRef, _Memory] = {}
@@ -80,11 +90,12 @@ class _Recorder(TorchDispatchMode):
     def add_input(self, position: int, tensor: torch.Tensor, is_constant: bool) -> None:
         value = Value(tensor.dtype, tensor.device, span(tensor.shape, tensor.stride()), is_constant)
         self.tape.inputs[position] = value
-        self.memories[StorageWeakRef(tensor.untyped_storage())] = _Memory(value, int(tensor.storage_offset()), True)
+        given = self._arguments[position] if position < len(self._arguments) else tensor
+        self.memories[StorageWeakRef(tensor.untyped_storage())] = _Memory(value, int(tensor.storage_offset()), given)
 
     def capture(self, tensor: torch.Tensor) -> None:
         if not self._memory(tensor):
-            self.add_input(self._arity + len(self.tape.captured), tensor, True)
+            self.add_input(len(self._arguments) + len(self.tape.captured), tensor, True)
             self.tape.captured.append(tensor)
 
     def _memory(self, tensor: torch.Tensor) -> _Memory | None:
@@ -117,20 +128,33 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__ if func.namespace == "aten" else func.name()
         op = Op(name, func, mapped(self.ref, torch.Tensor, args), mapped(self.ref, torch.Tensor, kwargs), [])
         written = [(tensor, self._memory(tensor), self.ref(tensor)) for tensor in _written(func, args, kwargs)]
-        result = func(*args, **kwargs)
+        for _, memory, _ in written:
+            if memory and memory.input is not None:
+                self._first.before_write(memory.input)
+        op.is_pure = func.namespace == "aten" and not _is_random(op)
+        result = func(*args, **kwargs) if op.is_pure or self.refusal else self._run_once(op, args, kwargs)
         if not self.refusal:
             self._add(op, written, result)
         return result
 
+    def _run_once(self, op: Op, args: Any, kwargs: Any) -> Any:
+        tensors, targets = (
+            list(found_in((args, kwargs), torch.Tensor)),
+            set(map(id, _written(op.function, args, kwargs))),
+        )
+        written = [n for n, tensor in enumerate(tensors) if id(tensor) in targets]
+        inputs = set(self.tape.inputs.values())
+        computed = [n for n, ref in enumerate(op.reads) if ref.value not in inputs and n not in written]
+        return self._first.run_once(op, args, kwargs, computed, written)
+
     def _add(self, op: Op, written: list[tuple[Any, Any, Any]], result: Any) -> None:
         func = op.function
-        op.is_pure = func.namespace == "aten" and not _is_random(op)
         if isinstance(result, int | float | complex):
             if not all(ref.value in self.numbers for ref in op.reads):
                 self.refuse("it reads a tensor's values in Python")
             return
         if torch.Tag.inplace_view in func.tags:
-            if op.name.startswith(("resize", "set_")) or any(memory.is_input for _, memory, _ in written):
+            if op.name.startswith(("resize", "set_")) or any(memory.input is not None for _, memory, _ in written):
                 self.refuse(f"it changes a tensor's shape or storage in place, with {op.name}")
             return
         if any(tuple(tensor.shape) != ref.shape for tensor, _, ref in written):
@@ -144,7 +168,8 @@ class _Recorder(TorchDispatchMode):
                 result is tensor
                 and op.args[:1] == [ref]
                 and ref.is_whole
-                and not (memory.is_input or ref.value.escapes)
+                and memory.input is None
+                and not ref.value.escapes
             ):
                 memory.value = replace(ref.value)
                 op.in_place, op.outputs = True, [replace(ref, value=memory.value)]

@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import functools
-import statistics
-import time
 from collections.abc import Callable, Mapping
 
 import torch
@@ -12,6 +10,9 @@ import torch
 from rlsched import backends
 from rlsched.backends.arrays import torch_stream
 from rlsched.backends.artifact import Artifact
+from rlsched.backends.marks import address
+from rlsched.measure import stalls
+from rlsched.measure.turns import turn_on
 from rlsched.targets import Target
 from rlsched.tuning.model.fusion import Group
 from rlsched.tuning.model.pytorch import Tensors, run_ops
@@ -34,23 +35,19 @@ def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Targ
         tensors = {
             v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n) for n, v in enumerate(values)
         }
-        addresses = [tensors[value].data_ptr() + start * value.dtype.itemsize for value, start in group.arguments]
+        addresses = [address(tensors[value]) + start * value.dtype.itemsize for value, start in group.arguments]
         (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
         reads = {value: tensors[value] for value in group.reads}
         return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
 
-    timed = _gpu_seconds if on_gpu else _cpu_seconds
     with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
         pairs = list(map(contenders, kernels))
-        rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
-    before, after = ([*map(statistics.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
+        with turn_on(target):
+            # A stalled sample is not taken again at once, as its caches would then be warm.
+            timed = _gpu_seconds if on_gpu else stalls.Stopwatch(patience=0).sample
+            rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
+    before, after = ([*map(stalls.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
     return dict(zip(kernels, zip(before, after, strict=True), strict=True))
-
-
-def _cpu_seconds(run: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def _gpu_seconds(run: Callable[[], None]) -> float:

@@ -131,10 +131,14 @@ class Op:
 
 @dataclass
 class Tape:
-    """`inputs` has a value for each tensor among the arguments and then `captured`. `folds` read only constants."""
+    """`inputs` has a value for each tensor among the arguments and then `captured`. `folds` read only constants.
+
+    `written` are the positions of the inputs that it writes into.
+    """
 
     inputs: dict[int, Value] = field(default_factory=dict)
     captured: list[torch.Tensor] = field(default_factory=list)
     folds: list[Op] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)

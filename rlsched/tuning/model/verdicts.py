@@ -1,5 +1,6 @@
 """What was decided for each of a model's workloads, stored so that another process measures nothing."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import asdict, dataclass
@@ -50,15 +51,19 @@ def path_of(workload: Workload, setting: str, policy: str) -> Path:
 
 
 def read(path: Path) -> Verdict | None:
-    if not path.exists():
-        return None
-    data = read_versioned(path, FORMAT, FORMAT_VERSION)
+    """None if it is missing or cannot be used. It is a cache, so the workload is then decided again."""
     try:
-        return Verdict(**data["verdict"])
-    except (LookupError, TypeError) as error:
-        raise Error(f"{path} is damaged ({error!r}); delete it, and the workload is timed again") from error
+        verdict = Verdict(**read_versioned(path, FORMAT, FORMAT_VERSION)["verdict"])
+    except (Error, LookupError, TypeError):
+        return None
+    times = [own for own in (verdict.seconds, verdict.before, verdict.after) if own is not None]
+    is_sound = all(isinstance(own, int | float) and own >= 0 for own in times) and isinstance(verdict.trials, int)
+    return verdict if is_sound and isinstance(verdict.problem, str) else None
 
 
 def write(path: Path, verdict: Verdict) -> None:
-    path.parent.mkdir(exist_ok=True)
-    write_whole(path, json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(verdict)}).encode())
+    """If the home is read-only or full, nothing is stored."""
+    data = {"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(verdict)}
+    with contextlib.suppress(Error, OSError):
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, json.dumps(data).encode())
