@@ -161,3 +161,14 @@ def test_misuse_of_an_expression_is_explained(value, message):
     g = Graph()
     with pytest.raises(Error, match=message):
         g.compute((4,), partial(value, g.input((4,))))
+
+
+@pytest.mark.parametrize("index", [lambda i: -1, lambda i: 4, lambda i: -1 - i, lambda i: i + 4, lambda i: i // 9 - 1])
+def test_an_index_that_is_always_outside_is_refused(index):
+    g = Graph()
+    a = g.input((4,))
+    with pytest.raises(Error, match="always outside"):
+        g.compute((4,), lambda i: a[index(i)])
+    with pytest.raises(Error, match="always outside"):
+        last = a[-1]
+        g.compute((4,), lambda i: a[i] + last)

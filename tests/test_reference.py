@@ -1,11 +1,15 @@
 """The float64 reference against NumPy."""
 
+import math
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from rlsched.ir import reference
 from rlsched.ir.expr import call
 from rlsched.ir.workload import Graph
+from rlsched.measure.check import Bench, inputs_and_answers
 
 
 @pytest.mark.parametrize("chunk", [7, 1 << 22])
@@ -38,3 +42,35 @@ def test_float32_inputs_are_summed_in_float64():
     x = g.input((2,))
     workload = g.workload(g.reduce("sum", (), (2,), lambda k: x[k]))
     assert reference.evaluate(workload, [np.float32([2**30, 1])]) == [2**30 + 1]
+
+
+def test_erf_is_as_exact_as_the_c_librarys():
+    x = np.concatenate([np.linspace(-7, 7, 20001), [1e-300, np.inf, -np.inf, np.nan]])
+    g = Graph()
+    a = g.input(x.shape)
+    (actual,) = reference.evaluate(g.workload(g.compute(x.shape, lambda i: call("erf", a[i]))), [x])
+    np.testing.assert_allclose(actual, list(map(math.erf, x)), rtol=1e-14)
+
+
+def test_strided_reads_match_numpy_whatever_the_inputs_strides(monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK", 5)
+    g = Graph()
+    a = g.input((9, 8))
+    workload = g.workload(g.compute((4, 3), lambda i, j: a[8 - 2 * i, i + j] + a[i, i] + a[2, 3]))
+    x, (i, j) = np.arange(144.0).reshape(8, 18).T[::-2], np.ogrid[:4, :3]
+    np.testing.assert_array_equal(reference.evaluate(workload, [x])[0], x[8 - 2 * i, i + j] + x[i, i] + x[2, 3])
+
+
+def test_the_checks_memory_does_not_grow_with_a_chains_length():
+    g = Graph()
+    last = x = g.input((1 << 21,))
+    for _ in range(6):
+        last = g.compute(x.shape, lambda i, last=last: call("tanh", last[i]) * 2 + 1)
+    workload = g.workload(last)
+    tracemalloc.start()
+    try:
+        Bench(workload, *inputs_and_answers(workload), np)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * (x.nbytes + last.nbytes)

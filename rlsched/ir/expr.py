@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from rlsched.errors import Error
 from rlsched.ir.interned import Interned
+from rlsched.ir.syntax import Operators
 
 if TYPE_CHECKING:
     from rlsched.ir.buffer import Buffer
@@ -29,66 +30,50 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 ARITY = {
     **dict.fromkeys((*FLOAT_FUNCTIONS, "neg", "abs", "not", "cast", "bitcast"), 1),
     **dict.fromkeys((*COMPARISONS, "add", "sub", "mul", "div", "pow", "min", "max", "floordiv", "mod", "and", "or"), 2),
+    **dict.fromkeys(("truncdiv", "fmod"), 2),
     "select": 3,
 }
 # Set while a user's function writes an element, where `==` must compare values. Elsewhere it compares nodes.
 WRITING = ContextVar("writing", default=False)
+# Limits on what that function writes. Expressions are walked recursively, and Python's stack is finite.
+MAX_DEPTH, MAX_INDEX_SIZE = 300, 1000
+LARGE_INDEX = 64  # Past this size, a view is stored rather than folded into its readers.
 
 
-class Expr(Interned):
-    """A scalar. `lo` and `hi` are inclusive bounds, and mean something for indices only."""
+class Expr(Interned, Operators):
+    """A scalar. `lo` and `hi` are inclusive bounds, and mean something for indices only.
 
-    __slots__ = ("dtype", "hi", "lo", "vars")
+    `index_size` counts the nodes of its largest index, written out in full. Simplifying one takes at least that long.
+    """
+
+    __slots__ = ("depth", "dtype", "hi", "index_size", "lo", "vars")
+    depth: int
+    index_size: int
     dtype: str
     vars: frozenset[Var]
     lo: int
     hi: int
 
-    def _describe(self, dtype: str, parts: Iterable[Expr] = (), lo: int = 0, hi: int = 0) -> None:
+    def _describe(self, dtype: str, parts: Sequence[Expr] = (), lo: int = 0, hi: int = 0) -> None:
         self.dtype, self.lo, self.hi = dtype, lo, hi
         self.vars = frozenset().union(*[part.vars for part in parts])
+        depth = size = 0
+        for part in parts:
+            depth = max(depth, part.depth)
+            size = size + part.index_size if dtype == INDEX else max(size, part.index_size)
+        self.depth, self.index_size = depth + 1, size + (dtype == INDEX)
+        if WRITING.get():
+            self.check_limits()
 
-    def __add__(self, other: Operand) -> Expr:
-        return call("add", self, other)
+    def check_limits(self) -> None:
+        if self.depth > MAX_DEPTH or self.index_size > MAX_INDEX_SIZE:
+            limit = (
+                f"{MAX_DEPTH} nested operations" if self.depth > MAX_DEPTH else f"{MAX_INDEX_SIZE} terms in an index"
+            )
+            raise Error(f"an expression is past the limit of {limit}; use reduce, or compute it in several stages")
 
-    def __radd__(self, other: Operand) -> Expr:
-        return call("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return call("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return call("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return call("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return call("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return call("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return call("div", other, self)
-
-    def __floordiv__(self, other: int) -> Expr:
-        return call("floordiv", self, other)
-
-    def __mod__(self, other: int) -> Expr:
-        return call("mod", self, other)
-
-    def __neg__(self) -> Expr:
-        return call("neg", self)
-
-    def __abs__(self) -> Expr:
-        return call("abs", self)
-
-    def __pow__(self, other: Operand) -> Expr:
-        return self * self if type(other) is int and other == 2 else call("pow", self, other)
-
-    def __rpow__(self, other: Operand) -> Expr:
-        return call("pow", other, self)
+    def _apply(self, op: str, *operands: Operand) -> Expr:
+        return call(op, *operands)
 
     def __eq__(self, other: Any) -> Any:
         return call("eq", self, other) if WRITING.get() else self is other
@@ -97,30 +82,6 @@ class Expr(Interned):
         return call("ne", self, other) if WRITING.get() else self is not other
 
     __hash__ = object.__hash__
-
-    def __lt__(self, other: Operand) -> Expr:
-        return call("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return call("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return call("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return call("le", other, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return call("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return call("or", self, other)
-
-    def __invert__(self) -> Expr:
-        return call("not", self)
-
-    def __bool__(self) -> bool:
-        raise Error("an expression has no truth value until the kernel runs; use select(), &, | and ~")
 
 
 Operand = Expr | int | float | bool
@@ -134,6 +95,7 @@ class Var(Expr):
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
         self.dtype, self.lo, self.hi, self.vars = INDEX, 0, extent - 1, frozenset([self])
+        self.depth = self.index_size = 1
 
 
 class Const(Expr):
@@ -173,7 +135,11 @@ class Affine(Expr):
 
 
 class Call(Expr):
-    """An operation of `ARITY`. `min` and `max` propagate NaN; `floordiv` and `mod` round down."""
+    """An operation of `ARITY`. `min` and `max` propagate NaN, and integers wrap around.
+
+    `floordiv` and `mod` are for indices, and round down. `truncdiv` (for integers) and `fmod` are for values, and round
+    toward zero as in C. Both are exact, and give zero for an integer divisor of zero.
+    """
 
     __slots__ = ("args", "op")
 
@@ -197,7 +163,11 @@ def is_float(dtype: str) -> bool:
 
 
 def const(value: int | float | bool, dtype: str = INDEX) -> Const:
-    return Const(repr(float(value)) if is_float(dtype) else str(int(bool(value) if dtype == "bool" else value)), dtype)
+    if is_float(dtype):
+        return Const(repr(float(value)), dtype)
+    if dtype != "bool" and not -(limit := 2**31 if dtype == "int32" else 2**63) <= value < limit:
+        raise Error(f"the number {value} does not fit {dtype}; use a smaller one, or convert to a wider dtype")
+    return Const(str(int(bool(value) if dtype == "bool" else value)), dtype)
 
 
 ZERO, TRUE, FALSE = const(0), const(True, "bool"), const(False, "bool")
@@ -262,6 +232,10 @@ def call(op: str, *operands: Operand) -> Expr:
         dtype = "float32"
     elif dtype == "bool":
         dtype = "int32"
+    elif dtype == INDEX and op in ("truncdiv", "fmod"):
+        dtype = "int64"
+    if op == "truncdiv" and is_float(dtype):
+        raise Error("truncdiv takes whole numbers; use floor() for other values")
     args = tuple([cast(operand, dtype) for operand in operands])
     if op in ("floordiv", "mod") and not (dtype == INDEX and isinstance(args[1], Const) and args[1].value > 0):
         raise Error("// and % take an index and a positive whole number; use floor() for other values")

@@ -6,20 +6,37 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
+from rlsched.errors import Error
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, is_float
+from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, is_float, terms_of
 from rlsched.ir.stage import REDUCERS, Reducer, Stage
 from rlsched.ir.workload import Workload
 
-# The most elements in one temporary.
+# The most elements in one temporary of a sum of products. Other stages take less, to stay in the cache.
 _CHUNK = 1 << 22
+_SMALL_CHUNK = 1 << 17
+_ERF_STEPS = 1024  # table entries for each unit
+_ERF = np.array([math.erf(n / _ERF_STEPS) for n in range(6 * _ERF_STEPS + 1)])  # Beyond 6 it rounds to 1.
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    """NumPy has none. This is the Taylor series about the nearest entry of a table, and is right to 1e-14."""
+    size = np.minimum(np.abs(x), 6.0)
+    entry = np.rint(np.fmin(size, 6.0) * _ERF_STEPS)
+    at = entry / _ERF_STEPS
+    step, square = size - at, at * at
+    series = 1 + step * (step * ((2 * square - 1) / 3 + step * at * (0.5 - square / 3)) - at)
+    return np.copysign(_ERF[entry.astype(np.intp)] + 2 / math.sqrt(math.pi) * np.exp(-square) * step * series, x)
+
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power, "neg": np.negative,
     "floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum, "abs": np.abs,
-    "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf, otypes=[float]), "sqrt": np.sqrt,
+    "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf, "sqrt": np.sqrt,
     "sin": np.sin, "cos": np.cos, "floor": np.floor,
+    "fmod": np.fmod, "truncdiv": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
 }  # fmt: skip
@@ -27,29 +44,38 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 Window = dict[Var, range]
 
 
-def evaluate(workload: Workload, inputs: Sequence[Any]) -> list[np.ndarray]:
-    """The workload's outputs, with every float computed in float64."""
-    arrays = {b: np.asarray(x, _wide(b.dtype)) for b, x in zip(workload.inputs, inputs, strict=True)}
+def evaluate(workload: Workload, inputs: Sequence[Any], rounded: bool = False) -> list[np.ndarray]:
+    """The workload's outputs, with every float computed in float64. With `rounded`, they end in their own dtypes."""
+    # Inputs are widened piece by piece as they are read, and an intermediate is dropped after its last reader.
+    arrays = {buffer: np.asarray(x) for buffer, x in zip(workload.inputs, inputs, strict=True)}
+    if any(array.shape != buffer.shape for buffer, array in arrays.items()):
+        raise Error(f"the inputs must have the shapes {[buffer.shape for buffer in workload.inputs]}")
+    last_reader = {buffer: stage for stage in workload.stages for buffer in stage.inputs}
+    final = set(workload.outputs).difference(last_reader) if rounded else set()
     with np.errstate(all="ignore"):
         for stage in workload.stages:
-            arrays.update(zip(stage.outputs, _run_stage(stage, arrays), strict=True))
-    return [arrays[buffer] for buffer in workload.outputs]
+            dtypes = [b.dtype if b in final and not stage.reducer else _wide(b.dtype) for b in stage.outputs]
+            arrays.update(zip(stage.outputs, _run_stage(stage, arrays, dtypes), strict=True))
+            for buffer in stage.inputs:
+                if last_reader[buffer] is stage and buffer not in workload.outputs:
+                    del arrays[buffer]
+        return [arrays.pop(b).astype(b.dtype if rounded else _wide(b.dtype), copy=False) for b in workload.outputs]
 
 
 def _wide(dtype: str) -> Any:
     return np.float64 if is_float(dtype) else np.int64 if dtype == "index" else np.dtype(dtype)
 
 
-def _run_stage(stage: Stage, arrays: dict[Buffer, np.ndarray]) -> list[np.ndarray]:
+def _run_stage(stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[Any]) -> list[np.ndarray]:
     axes, rank = stage.axes + stage.reduce_axes, len(stage.axes)
     start = [value.value for value in stage.reducer.identity] if stage.reducer else [0]
-    results = [np.full(b.shape, value, _wide(b.dtype)) for b, value in zip(stage.outputs, start, strict=True)]
+    results = [np.full(stage.outputs[0].shape, value, dtype) for value, dtype in zip(start, dtypes, strict=True)]
     factors = _factors(stage)
     temporaries = [factor.vars for factor in factors] + [frozenset(stage.axes)] if factors else [frozenset(axes)]
-    for window in _windows(axes, temporaries):
+    for window in _windows(axes, temporaries, _CHUNK if factors else min(_CHUNK, _SMALL_CHUNK)):
         shape = [len(window[axis]) for axis in axes]
         place: Any = (*(slice(window[axis].start, window[axis].stop) for axis in stage.axes), ...)
-        value_of = _evaluator(window, arrays)
+        value_of = _Values(window, arrays).of
         if factors:
             results[0][place] += _contract([value_of(factor) for factor in factors], shape, rank)
             continue
@@ -81,10 +107,10 @@ def _contract(factors: list[np.ndarray], shape: list[int], rank: int) -> np.ndar
     return np.reshape(total, [shape[dim] if dim in used else 1 for dim in range(rank)]) * repeats
 
 
-def _windows(axes: Sequence[Var], temporaries: list[frozenset[Var]]) -> Iterator[Window]:
+def _windows(axes: Sequence[Var], temporaries: list[frozenset[Var]], most: int) -> Iterator[Window]:
     steps = {axis: axis.extent for axis in axes}
     for group in temporaries:
-        while math.prod(steps[axis] for axis in group) > _CHUNK:
+        while math.prod(steps[axis] for axis in group) > most:
             longest = max((axis for axis in axes if axis in group), key=steps.__getitem__)
             steps[longest] = -(-steps[longest] // 2)
     for corner in itertools.product(*(range(0, axis.extent, steps[axis]) for axis in axes)):
@@ -92,7 +118,7 @@ def _windows(axes: Sequence[Var], temporaries: list[frozenset[Var]]) -> Iterator
 
 
 def _combine(reducer: Reducer, left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
-    return list(map(_evaluator({}, {}, left + right), reducer.combine))
+    return list(map(_Values({}, {}, left + right).of, reducer.combine))
 
 
 def _fold(reducer: Reducer, values: list[np.ndarray]) -> list[np.ndarray]:
@@ -104,35 +130,50 @@ def _fold(reducer: Reducer, values: list[np.ndarray]) -> list[np.ndarray]:
     return [value[..., 0] for value in values]
 
 
-def _evaluator(
-    window: Window, arrays: dict[Buffer, np.ndarray], holes: Sequence[np.ndarray] = ()
-) -> Callable[[Expr], Any]:
-    """Values have one dimension for each axis of the window, of size 1 where they do not depend on it."""
-    known: dict[Expr, Any] = dict(zip(window, np.ix_(*window.values()), strict=True))
+class _Values:
+    """They have one dimension for each axis of the window, of size 1 where they do not depend on it."""
 
-    def compute(expr: Expr) -> Any:
+    def __init__(self, window: Window, arrays: dict[Buffer, np.ndarray], holes: Sequence[np.ndarray] = ()) -> None:
+        self._window, self._arrays, self._holes = window, arrays, holes
+        self._known: dict[Expr, Any] = {}
+
+    def of(self, expr: Expr) -> Any:
+        if expr not in self._known:
+            self._known[expr] = self._compute(expr)
+        return self._known[expr]
+
+    def _compute(self, expr: Expr) -> Any:
         match expr:
+            case Var():
+                shape = [-1 if axis is expr else 1 for axis in self._window]
+                return np.arange(self._window[expr].start, self._window[expr].stop).reshape(shape)
             case Const():
                 return np.asarray(expr.value, _wide(expr.dtype))
             case Hole():
-                return holes[expr.number]
+                return self._holes[expr.number]
             case Affine():
-                return sum(value_of(atom) * factor for atom, factor in expr.terms) + expr.offset
-            case Load() if expr.mask is TRUE:
-                return arrays[expr.buffer][tuple(map(value_of, expr.indices))]
+                return sum(self.of(atom) * factor for atom, factor in expr.terms) + expr.offset
             case Load():
-                array = arrays[expr.buffer]
-                index = tuple(np.clip(value_of(i), 0, n - 1) for i, n in zip(expr.indices, array.shape, strict=True))
-                return np.where(value_of(expr.mask), array[index], np.zeros((), array.dtype))
+                return np.asarray(self._load(expr), _wide(expr.dtype), order="C")
             case Call() if expr.op == "cast":
-                return np.asarray(value_of(expr.args[0])).astype(_wide(expr.dtype))
+                return np.asarray(self.of(expr.args[0])).astype(_wide(expr.dtype))
             case Call():
-                return _FUNCTIONS[expr.op](*map(value_of, expr.args))
+                return _FUNCTIONS[expr.op](*map(self.of, expr.args))
         raise TypeError(expr)
 
-    def value_of(expr: Expr) -> Any:
-        if expr not in known:
-            known[expr] = compute(expr)
-        return known[expr]
-
-    return value_of
+    def _load(self, load: Load) -> np.ndarray:
+        array = self._arrays[load.buffer]
+        if load.mask is not TRUE:
+            index = tuple(np.clip(self.of(i), 0, n - 1) for i, n in zip(load.indices, array.shape, strict=True))
+            return np.where(self.of(load.mask), array[index], np.zeros((), array.dtype))
+        sums = [terms_of(index) for index in load.indices]
+        if not all(isinstance(atom, Var) for terms, _ in sums for atom, _ in terms):
+            return array[tuple(map(self.of, load.indices))]
+        # Sums of axes make a strided view, which is much quicker than gathering.
+        window: dict[Any, range] = self._window
+        corner = [offset + sum(window[axis].start * factor for axis, factor in terms) for terms, offset in sums]
+        steps = [dict(terms) for terms, _ in sums]
+        strides = [sum(s.get(axis, 0) * n for s, n in zip(steps, array.strides, strict=True)) for axis in window]
+        shape = [len(window[axis]) if any(axis in s for s in steps) else 1 for axis in window]
+        first: Any = (*corner, ...)
+        return as_strided(array[first], shape, strides, writeable=False)

@@ -45,7 +45,7 @@ def _rebuild(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:
             return const(0, expr.dtype)
         return Load(expr.buffer, tuple([visit(index) for index in expr.indices]), mask)
     if isinstance(expr, Call):
-        args = tuple([visit(arg) for arg in expr.args])
+        args = tuple(map(visit, expr.args))
         if all(map(operator.is_, args, expr.args)):
             return expr
         # Only index arithmetic and logic simplify, and the operands' dtypes already agree.

@@ -87,6 +87,10 @@ class Stage(Interned):
         """How many times its values are evaluated."""
         return math.prod(axis.extent for axis in self.axes + self.reduce_axes)
 
+    @property
+    def index_size(self) -> int:
+        return max(expr.index_size for expr in (*self.values, self.epilogue) if expr is not None)
+
     def mapped(self, change: Callable[[Expr], Expr]) -> Stage:
         """The same stage with `change` applied to its values and its epilogue."""
         epilogue = None if self.epilogue is None else change(self.epilogue)

@@ -16,7 +16,7 @@ from rlsched.ir import serial
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.expr import DTYPE_BYTES, FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast
 from rlsched.ir.printer import format_stage
-from rlsched.ir.rewrite import rewrite_loads
+from rlsched.ir.rewrite import loads, rewrite_loads
 from rlsched.ir.stage import REDUCERS, Reducer, Stage, make_axes
 
 MAX_RANK = 12
@@ -80,6 +80,8 @@ class Graph:
     >>> workload = g.workload(g.compute((4, 2), lambda i, j: c[i, j] + 1))
     """
 
+    _refuses_outside = True
+
     def __init__(self) -> None:
         self._number = next(_GRAPHS)
         self._inputs: list[Buffer] = []
@@ -93,7 +95,7 @@ class Graph:
         """A tensor whose element at each index is `value(*index)`."""
         shape = _checked(shape)
         axes = make_axes(shape)
-        (element,) = _written(lambda *index: [value(*index)], axes)
+        (element,) = self._written(lambda *index: [value(*index)], axes)
         self._stages.append(Stage.elementwise(self._buffer(shape, element.dtype), axes, element))
         return self._stages[-1].outputs[0]
 
@@ -111,7 +113,7 @@ class Graph:
         """Like `reduce`, with one result for each accumulator. "argmax" takes (value, position)."""
         shape = _checked(shape)
         axes, reduce_axes = make_axes(shape), make_axes(_checked(over) or (1,), reduces=True)
-        elements = _written(values, (*axes, *reduce_axes[: len(over)]))
+        elements = self._written(values, (*axes, *reduce_axes[: len(over)]))
         dtypes = ["int64" if element.dtype == "bool" else element.dtype for element in elements]
         if not isinstance(reducer, Reducer):
             if reducer not in REDUCERS:
@@ -137,6 +139,29 @@ class Graph:
             own.append(self._copy(output) if copied else output)
         return _canonical(self._inputs, self._stages, own, name).with_constants(constants)
 
+    def _written(self, values: Callable[..., Sequence[Operand]], axes: Sequence[Var]) -> list[Expr]:
+        """What a user's function stores at these axes."""
+        token = WRITING.set(True)
+        try:
+            exprs = [as_expr(value) for value in values(*axes)]
+        except TypeError as error:
+            raise Error(
+                f"a stage's function fails on its {len(axes)} axes: {error}. It takes one argument for each, and "
+                "combines elements such as x[i] with Python's operators, and with call and select from "
+                "rlsched.ir.expr"
+            ) from error
+        finally:
+            WRITING.reset(token)
+        for expr in exprs:
+            expr.check_limits()
+        for load in loads(exprs) if self._refuses_outside else ():
+            if load.mask is FALSE:
+                raise Error(
+                    f"an index is always outside a tensor of shape {load.buffer.shape}, and would read only zeros; "
+                    "a negative one does not count from the end, so write size - 1 for the last element"
+                )
+        return [cast(expr, "int64") if expr.dtype == INDEX else expr for expr in exprs]
+
     def _copy(self, source: Buffer) -> Buffer:
         return self.compute(source.shape, lambda *index: source[index])
 
@@ -150,23 +175,14 @@ class Graph:
         return Buffer.dense(f"g{self._number}_{len(self._inputs) + len(self._stages)}{suffix}", shape, dtype)
 
 
+class GeneratedGraph(Graph):
+    """One that a program writes. A read that is always outside its tensor is then no slip: it may be all padding."""
+
+    _refuses_outside = False
+
+
 def _too_many(count: object) -> Error:
     return Error(f"{count} stages are past the limit of {MAX_STAGES}; tune the function in parts")
-
-
-def _written(values: Callable[..., Sequence[Operand]], axes: Sequence[Var]) -> list[Expr]:
-    """What a user's function stores at these axes."""
-    token = WRITING.set(True)
-    try:
-        exprs = [as_expr(value) for value in values(*axes)]
-    except TypeError as error:
-        raise Error(
-            f"a stage's function fails on its {len(axes)} axes: {error}. It takes one argument for each, and combines "
-            "elements such as x[i] with Python's operators, and with call and select from rlsched.ir.expr"
-        ) from error
-    finally:
-        WRITING.reset(token)
-    return [cast(expr, "int64") if expr.dtype == INDEX else expr for expr in exprs]
 
 
 def _checked(shape: Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from rlsched.ir.workload import Workload
 
 TOLERANCE = 1e-4  # of an element's own size, or of its tensor's scale if that is larger
 _OUTLIER = 32  # times the upper quartile
-_PIECE = 1 << 22  # elements compared at once, which bounds the temporaries
+_PIECE = 1 << 20  # elements compared at once, which bounds the temporaries
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
 
@@ -71,28 +71,36 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
     random = np.random.default_rng(0)
     exprs = [e for stage in workload.stages for e in (*stage.values, *(stage.reducer.combine if stage.reducer else ()))]
     jumps = any(
-        isinstance(node, Call) and node.op in (*COMPARISONS, "floor") and is_float(node.args[0].dtype)
+        isinstance(node, Call) and node.op in (*COMPARISONS, "floor", "fmod") and is_float(node.args[0].dtype)
         for node in nodes(exprs)
     )
     arrays = []
     for buffer in workload.inputs:
-        values: Any = np.asarray(random.standard_normal(buffer.shape, np.float32)) + np.float32(0.1)
-        values = np.abs(values) / 4 + 0.1 if positive else values
+        # In place, as the arrays may be huge.
+        values = np.asarray(random.standard_normal(buffer.shape, np.float32))
+        values += np.float32(0.1)
+        if positive and buffer.dtype != "bool":
+            np.abs(values, out=values)
+            values /= 4
+            values += 0.1
         if jumps:
             # On a coarse grid sums are exact, so float32 and float64 fall on the same side of a comparison.
-            values = (np.floor(values * 16) + 0.5) / 16
-        values = values if is_float(buffer.dtype) else values > 0 if buffer.dtype == "bool" else values * 4
-        arrays.append(np.asarray(values, buffer.dtype))
+            np.floor(values * 16, out=values)
+            values += 0.5
+            values /= 16
+        scaled = values if is_float(buffer.dtype) else values > 0 if buffer.dtype == "bool" else values * 4
+        arrays.append(np.asarray(scaled, buffer.dtype))
     return arrays
 
 
 def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:
     inputs = random_inputs(workload)
-    answers = evaluate(workload, inputs)
-    if not all(np.isfinite(answer).all() for answer in answers):
-        # A root or a logarithm of a negative number gives NaN, which would hide mistakes.
+    answers = evaluate(workload, inputs, rounded=True)
+    if not all((answer < np.inf).all() for answer in answers):
+        # A root or a logarithm of a negative number gives NaN, which would hide mistakes. A mask's -inf hides none.
+        del inputs, answers
         inputs = random_inputs(workload, positive=True)
-        answers = evaluate(workload, inputs)
+        answers = evaluate(workload, inputs, rounded=True)
     return inputs, answers
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import INDEX, Call, Expr, Load, Operand, Var, affine, as_expr, cast, terms_of
+from rlsched.ir.expr import INDEX, LARGE_INDEX, Call, Expr, Load, Operand, Var, affine, as_expr, cast, terms_of
 from rlsched.ir.rewrite import loads, nodes, substituter
 from rlsched.ir.stage import make_axes
-from rlsched.ir.workload import MAX_RANK, Graph, Workload
+from rlsched.ir.workload import MAX_RANK, GeneratedGraph, Workload
 
 Index = Sequence[Expr]
 
@@ -45,7 +45,12 @@ class View:
 
     def reindexed(self, shape: Sequence[int], source: Callable[[Index], Sequence[Expr | int]]) -> View:
         """The view whose element at `index` is this one's at `source(index)`."""
-        return self.builder.view(shape, lambda index: self[source(index)])
+        view = self.builder.view(shape, lambda index: self[source(index)])
+        if view.element.index_size > LARGE_INDEX and self.element.index_size > 1:
+            # Each reshape of a transposed view multiplies the size of its index, and a stage starts it afresh.
+            stored = self.builder.stored_as_it_is(self)
+            return self.builder.view(shape, lambda index: stored[source(index)])
+        return view
 
     def reshaped(self, shape: Sequence[int]) -> View:
         if tuple(shape) == self.shape:
@@ -116,7 +121,8 @@ class Builder:
     """A `Graph` whose tensors are views."""
 
     def __init__(self) -> None:
-        self._graph = Graph()
+        self.divisors: list[View] = []  # of integers, where PyTorch raises on a zero
+        self._graph = GeneratedGraph()
         self._is_constant: list[bool] = []
         self._unread: dict[Buffer, Recipe] = {}
 
@@ -143,6 +149,10 @@ class Builder:
         extents = tuple(size for size in over if size != 1)
         terms = values(make_axes(shape), _regroup(make_axes(extents, reduces=True), extents, over))
         return self._add(Recipe(reducer, tuple(shape), extents, tuple(terms)))
+
+    def stored_as_it_is(self, view: View) -> View:
+        """The same values, from a stage of their own."""
+        return self._whole(self._graph.compute(view.shape, lambda *index: view.element))
 
     def workload(self, outputs: Sequence[View], name: str) -> Workload:
         sources = [view.element.buffer if isinstance(view.element, Load) else None for view in outputs]
@@ -179,6 +189,7 @@ class Builder:
             if (recipe := self._unread.get(source)) and view.size <= source.size:
                 values = recipe.at(element.indices, make_axes(recipe.over, reduces=True))
                 moved = recipe._replace(shape=view.shape, values=values)
-                if recipe.reducer is None or not moved.divisions():
+                is_small = all(value.index_size <= LARGE_INDEX for value in values)
+                if is_small and (recipe.reducer is None or not moved.divisions()):
                     return self._emit(moved)[0]
         return self._emit(Recipe(None, view.shape, (), (element,)))[0]

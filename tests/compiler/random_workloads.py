@@ -6,7 +6,7 @@ import numpy as np
 
 from rlsched.errors import Error
 from rlsched.ir.expr import ZERO, call, cast, select
-from rlsched.ir.workload import Graph
+from rlsched.ir.workload import GeneratedGraph
 from rlsched.workloads.specs import parse_spec
 
 from .harness import random_inputs
@@ -74,7 +74,7 @@ def _library_workload(rng):
 
 def _stencils(rng):
     """Stages that read several earlier ones at nearby points: small regions that overlap, and many consumers."""
-    graph, shape = Graph(), [rng.choice(_SIZES[3:-2]) for _ in range(rng.randint(1, 2))]
+    graph, shape = GeneratedGraph(), [rng.choice(_SIZES[3:-2]) for _ in range(rng.randint(1, 2))]
     tensors = [graph.input(shape)]
 
     def read(*axes):
@@ -93,7 +93,7 @@ def _stencils(rng):
 
 class _GraphMaker:
     def __init__(self, rng, exact):
-        self.rng, self.exact, self.graph = rng, exact, Graph()
+        self.rng, self.exact, self.graph = rng, exact, GeneratedGraph()
         self.sizes = [rng.choice(_SIZES) for _ in range(3)]  # Few, so that shapes often match.
         self.inputs = [self.graph.input(self.shape()) for _ in range(rng.randint(1, 3))]
         self.tensors = []

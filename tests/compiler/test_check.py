@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rlsched.ir.expr import select
+from rlsched.ir.expr import call, select
 from rlsched.ir.workload import Graph
 from rlsched.measure import check
 from rlsched.measure.check import Bench, inputs_and_answers, mismatch
@@ -92,3 +92,12 @@ def test_a_bench_rejects_a_kernel_whose_masked_logits_are_off(mask, error):
     bench = Bench(logits(0.0), inputs, answers, np)
     bench._outputs[0][...] = run(Schedule.of(logits(error)), HOST, inputs)[0]
     assert bool(bench.why_wrong()) == bool(error)
+
+
+@pytest.mark.parametrize("function", [lambda x: x, lambda x: call("log", x)])
+def test_the_checks_inputs_leave_some_outputs_unmasked(function):
+    g = Graph()
+    x, hidden = g.input((200,)), g.input((200,), "bool")
+    workload = g.workload(g.compute((200,), lambda i: select(hidden[i], -np.inf, function(x[i]))))
+    (answer,) = inputs_and_answers(workload)[1]
+    assert 50 < np.isfinite(answer).sum() < 150

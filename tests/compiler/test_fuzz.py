@@ -11,7 +11,7 @@ import pytest
 
 from rlsched.errors import ScheduleError
 from rlsched.ir.expr import Load, select
-from rlsched.ir.workload import Graph
+from rlsched.ir.workload import GeneratedGraph, Graph
 from rlsched.lower import lower
 from rlsched.lower.program import Store, map_statements
 from rlsched.schedule import Schedule, compute_at, inline, reverse_inline, split, vectorize
@@ -108,7 +108,7 @@ def test_a_scalar_can_be_split_and_vectorised():
 
 
 def test_a_stage_that_nothing_reads_cannot_be_placed():
-    graph = Graph()
+    graph = GeneratedGraph()
     x = graph.input((3,))
     unread = graph.compute((3,), lambda i: x[i] + 1.0)
     schedule = Schedule.of(graph.workload(graph.compute((3,), lambda i: unread[i + 5] + x[i])))

@@ -1,0 +1,21 @@
+"""Rewrites that every code generator applies, so that a machine's arithmetic gives what the IR defines."""
+
+from rlsched.ir.expr import Call, Const, Expr, call, select
+
+
+def guarded_division(division: Call) -> Expr:
+    """An integer `truncdiv` or `fmod` as the machine's "quotient" or "remainder", which trap on 0 and may on -1."""
+    a, b = division.args
+    op = "quotient" if division.op == "truncdiv" else "remainder"
+    if isinstance(b, Const) and b.value not in (0, -1):
+        return Call(op, (a, b), a.dtype)
+    traps = call("eq", b, 0) | call("eq", b, -1)
+    return select(traps, a * b if op == "quotient" else 0, Call(op, (a, select(traps, 1, b)), a.dtype))
+
+
+def with_rounded_terms(exponential: Call) -> Expr | None:
+    """`exp(a + b)` as `exp(a - -b)`, since no product is fused into a subtraction. None for other arguments."""
+    match exponential.args:
+        case [Call(op="add", args=(a, b))]:
+            return call("exp", a - (-b))
+    return None
