@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import queue
 import random
 
 import numpy as np
@@ -433,9 +434,10 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_a_tensor_kept_from_a_trace_says_that_it_has_no_data():
-    kept = []
-    trace(lambda x: kept.append(x + 1) or x, tensors(M))
+    hidden = queue.SimpleQueue()
+    trace(lambda x: hidden.put(x + 1) or x, tensors(M))
+    kept = hidden.get()
     with pytest.raises(Error, match="has no data"):
-        kept[0] * 2
+        kept * 2
     with pytest.raises(Error, match="earlier trace"):
-        trace(lambda x: x + kept[0], tensors(M))
+        trace(lambda x: x + kept, tensors(M))

@@ -73,12 +73,15 @@ def _fill(x: View, value: Value, non_blocking: bool = False) -> View:
 def _arange(builder: Builder, *bounds: float, dtype: torch.dtype | None = None) -> View:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     name = elementwise.common_dtype(*bounds) if dtype is None else dtype_name(dtype)
-    return builder.view([math.ceil((stop - start) / step)], lambda index: cast(index[0] * step + start, name))
+    count = int(-((start - stop) // step)) if isinstance(start + stop + step, int) else math.ceil((stop - start) / step)
+    return builder.view([count], lambda index: cast(index[0] * step + start, name))
 
 
 def _linspace(builder: Builder, start: float, stop: float, count: int, dtype: torch.dtype = torch.float32) -> View:
     if isinstance(start, View) or isinstance(stop, View):
         raise unsupported("linspace between tensors")
+    if not dtype.is_floating_point:
+        raise unsupported("linspace of whole numbers")
     step = (stop - start) / max(count - 1, 1)
     return builder.view([count], lambda index: cast(index[0] * step + start, dtype_name(dtype)))
 
@@ -105,6 +108,18 @@ def _put(x: View, indices: Sequence[View | None], value: View, accumulate: bool 
 
 def _times(x: Value, factor: float) -> Value:
     return x if factor == 1 else multiply(x, factor) if isinstance(x, View) else x * factor
+
+
+def _weighted(x: Value, factor: float, *others: Value) -> Value:
+    """`x * factor`, in the dtype that `x` has in common with the others: in its own, it could overflow."""
+    if factor == 1:
+        return x
+    dtype = elementwise.common_dtype(x, *others)
+    return _times(convert(x, dtype) if isinstance(x, View) else x, bool(factor) if dtype == "bool" else factor)
+
+
+def _add_combined(combine: Rule, x: View, a: View, b: View, value: float = 1) -> View:
+    return add(x, _times(combine(convert(a, elementwise.common_dtype(x, a, b)), b), value))
 
 
 def _add_product(x: View, a: View, b: View, beta: float = 1, alpha: float = 1) -> Value:
@@ -135,7 +150,7 @@ def _nan_to_num(x: View, nan: float | None = None, posinf: float | None = None, 
 
 
 def _lerp(a: Expr, b: Expr, weight: Expr) -> Expr:
-    return select(call("abs", weight) < 0.5, a + weight * (b - a), b - (b - a) * (1.0 - weight))
+    return select(call("abs", weight) < 0.5, a + weight * (b - a), b + (b - a) * (weight - 1.0))
 
 
 def _glu(x: View, dim: int = -1) -> View:
@@ -231,7 +246,7 @@ def _attention(
 
 def _pad(x: View, widths: Sequence[int], mode: str = "constant", value: float | None = None) -> View:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
-    return shapes.pad(x, [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1], value or 0.0, mode)
+    return shapes.pad(x, [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1], 0.0 if value is None else value, mode)
 
 
 def _concatenate(parts: Sequence[View], dim: int = 0) -> View:
@@ -267,9 +282,9 @@ ELEMENTWISE: dict[str, Rule] = {
     "bitwise_xor": partial(_bitwise, "ne"),
     "gt": lambda a, b: binary("lt", b, a),
     "ge": lambda a, b: binary("le", b, a),
-    "add": lambda a, b, alpha=1: add(a, _times(b, alpha)),
-    "sub": lambda a, b, alpha=1: subtract(a, _times(b, alpha)),
-    "rsub": lambda a, b, alpha=1: subtract(b, _times(a, alpha)),
+    "add": lambda a, b, alpha=1: add(a, _weighted(b, alpha, a)),
+    "sub": lambda a, b, alpha=1: subtract(a, _weighted(b, alpha, a)),
+    "rsub": lambda a, b, alpha=1: subtract(b, _weighted(a, alpha, b)),
     **{name: partial(apply, formula, dtype="float32") for name, formula in elementwise.FLOAT_PAIRS.items()},
     **{name: partial(apply, formula) for name, formula in elementwise.PAIRS.items()},
     "div": divide,
@@ -283,8 +298,8 @@ ELEMENTWISE: dict[str, Rule] = {
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, _fill(x, value), x),
     "nan_to_num": _nan_to_num,
-    "addcmul": lambda x, a, b, value=1: add(x, _times(multiply(a, b), value)),
-    "addcdiv": lambda x, a, b, value=1: add(x, _times(divide(a, b), value)),
+    "addcmul": partial(_add_combined, multiply),
+    "addcdiv": partial(_add_combined, divide),
     "lerp": partial(apply, _lerp),
     "_prelu_kernel": partial(apply, lambda x, slope: select(x > 0, x, x * slope)),
 }

@@ -13,9 +13,12 @@ Value = View | float
 
 
 def common_dtype(*operands: Value) -> str:
-    """A Python number widens the kind of the result, never its size."""
+    """A Python number widens the kind of the result, never its size. So does a tensor of rank 0 beside a larger one."""
     dtypes = [x.dtype if isinstance(x, View) else "float32" if isinstance(x, float) else "bool" for x in operands]
     dtype = max(dtypes, key=list(DTYPE_BYTES).index)
+    sized = {x.dtype for x in operands if isinstance(x, View) and x.rank}
+    if dtype == "int64" and sized - {"bool"} == {"int32"}:
+        return "int32"
     return "int64" if dtype == "bool" and any(type(x) is int for x in operands) else dtype
 
 
@@ -52,19 +55,31 @@ def divide(a: Value, b: Value, rounding_mode: str | None = None) -> View:
 
 
 def whole_division(rounding: str, remainder: bool, a: Value, b: Value) -> View:
-    """The quotient, rounded by "floor" or "trunc", or what it leaves. In float64, so that both come out exact."""
+    """The quotient, rounded by "floor" or "trunc", or what it leaves."""
     if rounding not in ("floor", "trunc"):
         raise Error(f'there is no rounding_mode {rounding!r}; use "floor", "trunc" or None')
+    is_float = common_dtype(a, b) == "float32"
+    if not is_float and isinstance(b, View):
+        b.builder.divisors.append(convert(b, common_dtype(a, b)))
+    elif not is_float and b == 0:
+        raise Error("an integer is divided by zero; use another divisor, or convert with .float()")
 
-    def formula(narrow: Expr, divisor: Expr) -> Expr:
-        x, y = cast(narrow, "float64"), cast(divisor, "float64")
-        quotient = ROUNDINGS[rounding](x / y)
-        if rounding == "floor" and narrow.dtype == "float32":
-            # Division by an infinity of the other sign gives minus zero, whose floor should be -1.
-            is_below = call("eq", quotient, 0) & (x * y < 0)
-            is_undefined = call("eq", call("abs", x), math.inf) & call("ne", y, 0)
-            quotient = select(is_below, -1.0, select(is_undefined, math.nan, quotient))
-        return cast(select(call("eq", quotient, 0), x, x - quotient * y) if remainder else quotient, narrow.dtype)
+    def formula(x: Expr, y: Expr) -> Expr:
+        rest = call("fmod", x, y)
+        # Where the signs differ, rounding down is one step below rounding toward zero.
+        is_below = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+        if remainder:
+            return select(is_below, rest + y, rest) if rounding == "floor" else rest
+        if rounding == "trunc":
+            return ROUNDINGS["trunc"](x / y) if is_float else call("truncdiv", x, y)
+        quotient = (x - rest) / y if is_float else call("truncdiv", x, y)
+        quotient = select(is_below, quotient - 1, quotient)
+        if not is_float:
+            return quotient
+        # Rounding can leave that quotient just off a whole number, and a zero with the wrong sign.
+        whole = call("floor", quotient)
+        nearest = select(call("eq", quotient, 0), x / y * 0.0, select(quotient - whole > 0.5, whole + 1.0, whole))
+        return select(call("eq", y, 0), x / y, nearest)
 
     return apply(formula, a, b)
 
@@ -189,6 +204,32 @@ def _asinh(x: Expr) -> Expr:
     return _with_sign(_log_of_sum(size, size + x * x / (1.0 + call("sqrt", 1.0 + x * x))), x)
 
 
+def _cosh(x: Expr) -> Expr:
+    root = call("exp", call("abs", x) * 0.5)  # exp(x) itself overflows before half of it does.
+    return 0.5 * root * root + 0.5 / (root * root)
+
+
+def _sinh(x: Expr) -> Expr:
+    grown = _expm1(size := call("abs", x))
+    return _with_sign(select(size > 20.0, _cosh(x), 0.5 * (grown + grown / (grown + 1.0))), x)
+
+
+# Interpolates erfc(x) * exp(x * x) / t at Chebyshev points of t = 2 / (2 + x), for x from 0 to 11. Lowest power first.
+_ERFC = (
+    0.282061996, 0.282927772, 0.237853759, 0.2302377, -0.114863881,
+    0.457569134, -0.720036676, 0.470992987, -0.142972336, 0.0162295388,
+)  # fmt: skip
+
+
+def _erfc(x: Expr) -> Expr:
+    """1 - erf(x) would lose the tail."""
+    t, series = 2.0 / (2.0 + call("abs", x)), cast(_ERFC[-1], "float32")
+    for coefficient in reversed(_ERFC[:-1]):
+        series = series * t + coefficient
+    tail = call("exp", -(x * x)) * t * series
+    return select(x < 0, 2.0 - tail, tail)
+
+
 def _logit(x: Expr, eps: float | None = None) -> Expr:
     x = x if eps is None else _clamp(x, eps, 1 - eps)
     return call("log", x / (1.0 - x))
@@ -207,7 +248,7 @@ def _hypot(a: Expr, b: Expr) -> Expr:
 
 
 def _ignoring_nan(op: str, a: Expr, b: Expr) -> Expr:
-    return select(call("ne", a, a), b, select(call("ne", b, b), a, call(op, a, b)))
+    return select(call("ne", a, a), b, select(call("ne", b, b), a, cast(call(op, a, b), a.dtype)))
 
 
 # Functions of two elements, which compute in float32.
@@ -228,8 +269,8 @@ FLOAT_FORMULAS: dict[str, Callable[..., Expr]] = {
     "rsqrt": lambda x: 1.0 / call("sqrt", x),
     "reciprocal": lambda x: 1.0 / x,
     "tan": lambda x: call("sin", x) / call("cos", x),
-    "sinh": lambda x: 0.5 * (_expm1(x) - _expm1(-x)),
-    "cosh": lambda x: 0.5 * (call("exp", x) + call("exp", -x)),
+    "sinh": _sinh,
+    "cosh": _cosh,
     "asin": lambda x: _atan2(x, _cosine(x)),
     "acos": lambda x: _atan2(_cosine(x), x),
     "atan": lambda x: _with_sign(_angle(call("abs", x), cast(1, "float32")), x),
@@ -237,7 +278,7 @@ FLOAT_FORMULAS: dict[str, Callable[..., Expr]] = {
     "acosh": lambda x: _log_of_sum(x, x - 1.0 + call("sqrt", x - 1.0) * call("sqrt", x + 1.0)),
     "atanh": lambda x: 0.5 * (_log1p(x) - _log1p(-x)),
     "logit": _logit,
-    "erfc": lambda x: 1.0 - call("erf", x),
+    "erfc": _erfc,
     "sinc": lambda x: select(call("eq", x, 0), 1.0, call("sin", x * math.pi) / (x * math.pi)),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
@@ -280,9 +321,9 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "neg": partial(call, "neg"),
     "abs": partial(call, "abs"),
     "relu": lambda x: call("max", x, 0),
-    **dict.fromkeys(("sign", "sgn"), lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype)),
-    "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
-    "threshold": lambda x, threshold, value: select(x <= threshold, value, x),
+    **dict.fromkeys(("sign", "sgn"), lambda x: cast(cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x.dtype)),
+    "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, cast(min_val, x.dtype), cast(max_val, x.dtype)),
+    "threshold": lambda x, threshold, value: select(x <= cast(threshold, x.dtype), cast(value, x.dtype), x),
     "isnan": lambda x: call("ne", x, x),
     "logical_not": partial(call, "not"),
 }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rlsched.errors import Error
 from rlsched.ir.expr import Expr, all_of, as_expr, call, select
+from rlsched.ir.stage import REDUCERS
 from rlsched.workloads.builder import Index, View, flatten
 from rlsched.workloads.convolutions import Sizes, per_dimension, window_counts
 from rlsched.workloads.elementwise import divide
@@ -67,7 +68,7 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> View:
-    fill = -math.inf if x.dtype == "float32" else -(2**31)
+    fill = REDUCERS["max"](x.dtype).identity[0].value
     return _Windows(x, count, kernel, stride, padding, dilation, ceil_mode).reduce("max", fill)
 
 
@@ -81,6 +82,8 @@ def average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> View:
+    if x.dtype != "float32":
+        raise Error("averages of whole numbers are not supported; convert them with .float()")
     windows = _Windows(x, count, kernel, stride, padding, 1, ceil_mode)
     total = windows.reduce("sum", 0.0)
     if divisor is not None:

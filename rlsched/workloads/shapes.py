@@ -185,7 +185,7 @@ def read_padded(x: View, index: Index, fill: float = 0.0) -> Expr:
     """The element at `index`, or `fill` outside the shape."""
     inside = all_of((part >= 0) & (part < size) for part, size in zip(index, x.shape, strict=True))
     element = x[index]
-    if fill == 0 and isinstance(element, Load) and element.mask is inside:
+    if fill == 0 and math.copysign(1, fill) > 0 and isinstance(element, Load) and element.mask is inside:
         return element
     return select(inside, element, cast(fill, x.dtype))
 
@@ -195,6 +195,14 @@ def pad(x: View, widths: Sequence[tuple[int, int]], fill: float = 0.0, mode: str
     if not any(before or after for before, after in widths):
         return x
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, widths, strict=True)]
+    if mode in ("constant", "circular") and min(kept) < (mode == "circular"):
+        raise Error(f"{mode} padding of {list(widths)} crops too much of the shape {x.shape}; crop less")
+    if mode == "circular":
+        # What is cropped does not wrap around.
+        starts = [max(-before, 0) for before, _ in widths]
+        x = x.reindexed(kept, lambda index: [part + start for part, start in zip(index, starts, strict=True)])
+        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode != "constant":
         room = {"reflect": -1, "circular": 0, "replicate": math.inf}[mode]
         if any(max(width) > size + room for size, width in zip(x.shape, widths, strict=True)):

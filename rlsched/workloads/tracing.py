@@ -6,20 +6,24 @@ imports its compiler, which takes seconds.
 
 from __future__ import annotations
 
+import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rlsched.errors import Error
 from rlsched.ir.expr import const
 from rlsched.ir.workload import MAX_RANK, Workload
-from rlsched.workloads import aten
+from rlsched.workloads import aten, reductions
 from rlsched.workloads.builder import Builder, View
-from rlsched.workloads.elementwise import convert
+from rlsched.workloads.elementwise import binary, convert
+from rlsched.workloads.state import Snapshot, tensors_in
 from rlsched.workloads.structure import describe, pack
 
 __all__ = ["Traced", "pack", "trace"]
@@ -30,6 +34,10 @@ _READS_VALUES = (
     "the function reads a tensor's values in Python ({}), so its control flow or sizes depend on the data; "
     "use torch.where, or pass a Python number"
 )
+KEEPS_STATE = "the function keeps state between calls ({}), and a kernel does not; pass the state in, and return it"
+# Methods that reach a tensor's memory without passing through the dispatcher.
+_VALUES = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
+_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "__cuda_array_interface__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +77,11 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
     with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         inputs = [tracer.input(example, f"example input {n}", n in chosen) for n, example in enumerate(examples)]
         try:
-            with tracer:
-                result = fn(*inputs)
+            with Snapshot(fn) as state:
+                with _Guard(), tracer:
+                    result = fn(*inputs)
+                structure = describe(result, position)
+                tracer.refuse_state(state)
         except Error:
             raise
         except Exception as error:
@@ -79,9 +90,11 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
                 f"{name} fails on inputs of shape {shapes}: {type(error).__name__}: {error}; "
                 "check that it runs on the example inputs"
             ) from error
-        structure = describe(result, position)
     if not outputs:
         raise Error(f"{name} returns no tensor; return what it computes")
+    if zeros := [reductions.reduce("max", binary("eq", divisor, 0)) for divisor in tracer.builder.divisors]:
+        structure = {"result": structure, "zero_divisor": len(outputs)}
+        outputs.append(functools.reduce(functools.partial(binary, "max"), zeros))
     return Traced(tracer.builder.workload(outputs, name), tuple(tracer.bound), structure)
 
 
@@ -96,6 +109,8 @@ def call_operator(builder: Builder, operator: Any, args: Sequence[Any], kwargs: 
             raise
         except Exception as error:
             raise aten.unsupported(f"{operator} with these arguments") from error
+    if builder.divisors:
+        raise aten.unsupported(f"{operator} of integers, which must raise where a tensor holds a zero,")
     if tracer.bound:
         raise aten.unsupported(f"{operator}, which makes a table of its own,")
     return mapped(_Proxy.read, _Proxy, result)
@@ -127,6 +142,7 @@ class _Proxy(torch.Tensor):
             raise Error(f"a tensor of rank {value.rank} is past the limit of {MAX_RANK}; merge some dimensions")
         dtype = getattr(torch, value.dtype)
         proxy = torch.Tensor._make_wrapper_subclass(_Proxy, value.shape, dtype=dtype, device=torch.device("cpu"))
+        torch._C._set_throw_on_mutable_data_ptr(proxy)  # Otherwise an extension in C++ would get a null pointer.
         proxy.value, proxy.memory, proxy.seen = value, memory, memory.version
         return proxy
 
@@ -159,8 +175,6 @@ class _Proxy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("numpy", "tolist", "__array__", "__dlpack__"):
-            raise Error(_READS_VALUES.format(name))
         with torch._C.DisableTorchFunctionSubclass():
             # The real tensor may or may not be copied, so the result is neither this proxy nor independent of it.
             return torch.ops.aten.alias(args[0]) if name == "contiguous" else func(*args, **(kwargs or {}))
@@ -168,6 +182,23 @@ class _Proxy(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Error("this tensor was stored while a function was traced, and has no data; do not keep tensors in it")
+
+
+class _Guard(TorchFunctionMode):
+    """Stops what would go around the tracer, on proxies and on the user's own tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        method = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if method in ("__get__", "__set__") else method
+        if name in _VALUES:
+            raise Error(_READS_VALUES.format(name))
+        if name in _ADDRESSES:
+            raise Error(f"the function takes a tensor's memory ({name}), and a trace has none; use PyTorch's operators")
+        if method == "__set__" and name == "data":
+            raise Error("the function assigns to a tensor's .data, which a trace cannot follow; use a new variable")
+        if method in ("__set__", "requires_grad_"):
+            return args[0]  # These concern only gradients.
+        return func(*args, **(kwargs or {}))
 
 
 def mapped(change: Callable[[Any], Any], kind: type, item: Any) -> Any:
@@ -210,6 +241,14 @@ class _Tracer(TorchDispatchMode):
             self.bound.append(tensor)
         return self._captured[id(tensor)]
 
+    def refuse_state(self, state: Snapshot) -> None:
+        """Raises if the function replaced a tensor that it read, as the next call would read the new one."""
+        for name, old, new in state.changes():
+            kept = [tensor.value for tensor in tensors_in(new) if isinstance(tensor, _Proxy)]
+            read = [self._captured[id(tensor)] for tensor in tensors_in(old) if id(tensor) in self._captured]
+            if any(proxy.value not in kept for proxy in read):
+                raise Error(KEEPS_STATE.format(f"it reads {name!r} and replaces it"))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__ if func.namespace == "aten" else func.name()
         if name in ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"):
@@ -230,6 +269,8 @@ class _Tracer(TorchDispatchMode):
             with self, torch._C._AutoDispatchBelowADInplaceOrView():
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         except Error as error:
+            if re.search(rf"(^|^in |operator ){re.escape(name)}\b", str(error)):
+                raise
             raise Error(f"in {name}: {error}") from None
 
     def _literal(self, tensor: torch.Tensor) -> _Proxy:

@@ -85,7 +85,6 @@ class _Function(MemoryWriter):
         super().__init__(module.declarations, module.target.isa)
         self.module = module
         self.scratch, self.used = "", 0
-        self.label = "entry"
         self._stack: dict[Buffer, str] = {}
         self._allocas: list[str] = []
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlsched.backends.cpu.vector_math import EXPANSIONS
 from rlsched.errors import Error
+from rlsched.ir.arithmetic import guarded_division, with_rounded_terms
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.expr import (
     DTYPE_BYTES,
@@ -21,6 +22,7 @@ from rlsched.ir.expr import (
     Var,
     affine,
     call,
+    cast,
     const,
     is_float,
     select,
@@ -30,13 +32,15 @@ from rlsched.ir.rewrite import substitute
 
 TYPES = {"bool": "i1", INDEX: "i64", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
 _SUFFIXES = {"float": "f32", "double": "f64"}
+# A product is never fused into a subtraction. In `x * s - max(x * s)` that would leave the product's rounding error.
 _FLOAT_OPS = {
-    "add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv", "neg": "fneg",
+    "add": "fadd contract", "sub": "fsub", "mul": "fmul contract", "div": "fdiv", "neg": "fneg", "fmod": "frem",
     "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
 }  # fmt: skip
 _INTEGER_OPS = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "shl": "shl", "ashr": "ashr",
     "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne", "floordiv": "udiv", "mod": "urem",
+    "quotient": "sdiv", "remainder": "srem",
 }  # fmt: skip
 
 
@@ -101,6 +105,7 @@ class ValueWriter(abc.ABC):
     def __init__(self, declarations: set[str], isa: str) -> None:
         self._has_scalef = isa == "avx512"
         self.lines: list[str] = []
+        self.label = "entry"  # of the block being written
         self.indices: dict[Expr, Value] = {}  # everything that reads no memory
         self.loaded: dict[Buffer, dict[Expr, Value]] = {}
         self.splats: dict[Value, Value] = {}
@@ -197,6 +202,8 @@ class ValueWriter(abc.ABC):
         if (simpler := _expand(expr)) is not None:
             return self.value(simpler)
         op, source = expr.op, expr.args[0].dtype
+        if op == "fmod" and source == "float32":
+            return self._float_remainder(*expr.args)
         operands = [self.value(arg) for arg in expr.args]
         opcodes = _FLOAT_OPS if is_float(source) else _INTEGER_OPS
         if op in opcodes:
@@ -218,10 +225,29 @@ class ValueWriter(abc.ABC):
             name = self.intrinsic(f"llvm.{function}.{result.suffix}", result.type, *operands)
         return result._replace(name=name)
 
+    def _float_remainder(self, a: Expr, b: Expr) -> Value:
+        """In float64 it is exact while the quotient is small. Otherwise the C library is called for each lane."""
+        x, y = abs(cast(a, "float64")), abs(cast(b, "float64"))
+        quotient = call("floor", x / y)
+        size = cast(x - quotient * y, "float32")
+        quick = self.value(select(a < 0, -size, select(a > 0, size, a)))
+        is_exact = self.value((quotient < 2.0**28) & (size >= 0))
+        every_lane = is_exact.name
+        if is_exact.lanes > 1:
+            every_lane = self.intrinsic(f"llvm.vector.reduce.and.{is_exact.suffix}", "i1", is_exact)
+        dividend, divisor = (self.splat(self.value(operand), quick.lanes) for operand in (a, b))
+        before, slow, self.label = self.label, self.fresh("remainder"), self.fresh("end")
+        self.lines += [f"  br i1 {every_lane}, label %{self.label}, label %{slow}", f"{slow}:"]
+        exact = self.emit(f"frem {dividend}, {divisor.name}")
+        self.lines += [f"  br label %{self.label}", f"{self.label}:"]
+        return quick._replace(name=self.emit(f"phi {quick.type} [{quick.name}, %{before}], [{exact}, %{slow}]"))
+
 
 def _expand(expr: Call) -> Expr | None:
     """An operation that LLVM lacks, or does slowly, in terms of others."""
     op, a, b = expr.op, expr.args[0], expr.args[-1]
+    if op == "exp" and (rounded := with_rounded_terms(expr)) is not None:
+        return rounded
     if op in EXPANSIONS and expr.dtype == "float32":
         return EXPANSIONS[op](*expr.args)
     if op in ("min", "max") and is_float(expr.dtype):
@@ -234,6 +260,8 @@ def _expand(expr: Call) -> Expr | None:
         lift = -(a.lo // b.lo)
         lifted = Call(op, (a + lift * b.lo, b), INDEX)
         return lifted if op == "mod" else lifted - lift
+    if op in ("truncdiv", "fmod") and not is_float(expr.dtype):
+        return guarded_division(expr)
     if op == "not":
         return Call("eq", (a, const(False, "bool")), "bool")
     if op in ("neg", "abs") and not is_float(expr.dtype):

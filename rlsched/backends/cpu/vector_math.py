@@ -56,7 +56,8 @@ def _reduce(x: Expr, bias: int) -> tuple[Expr, Expr, Expr]:
     """exp(x) as m * 2**n: m, n, and a float whose low bits hold n + bias."""
     rounded = x * math.log2(math.e) + (_ROUNDER + bias)
     whole = rounded - (_ROUNDER + bias)
-    return _polynomial(x - whole * _LN2_HIGH - whole * _LN2_LOW, _coefficients()["exp"]), whole, rounded
+    # As sums, since a product is not fused into a subtraction.
+    return _polynomial(x + whole * -_LN2_HIGH + whole * -_LN2_LOW, _coefficients()["exp"]), whole, rounded
 
 
 def exp(x: Expr) -> Expr:
@@ -83,12 +84,13 @@ def log(x: Expr) -> Expr:
     bits = _bits(select(tiny, x * 2.0**24, x))
     # Splits x into 2**n times a number between sqrt(1/2) and sqrt(2).
     n = _shift(bits - int(np.float32(0.5**0.5).view(np.int32)), -23)
-    f = _from_bits(bits - _shift(n, 23)) - 1.0
+    mantissa = _from_bits(bits - _shift(n, 23))
+    f = mantissa - 1.0
     whole = cast(n, "float32") - select(tiny, 24.0, 0.0)
     s = f / (f + 2.0)
     square = s * s
-    series = square * _polynomial(square, [2 / 3, 2 / 5, 2 / 7, 2 / 9])
-    result = whole * _LN2_HIGH + (f - s * (f - series) + whole * _LN2_LOW)
+    rest = square * _polynomial(square, [2 / 3, 2 / 5, 2 / 7, 2 / 9]) + (1.0 - mantissa)
+    result = whole * _LN2_HIGH + (f + s * rest + whole * _LN2_LOW)
     special = select(x < 0.0, math.nan, select(call("eq", x, 0.0), -math.inf, x))
     return select((x > 0.0) & (x < math.inf), result, special)
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from rlsched.backends.cuda.names import Names
 from rlsched.errors import Error
+from rlsched.ir.arithmetic import guarded_division, with_rounded_terms
 from rlsched.ir.buffer import GLOBAL, SHARED
 from rlsched.ir.expr import INDEX, TRUE, Affine, Call, Const, Expr, Load, Var, const, is_float, terms_of
-from rlsched.ir.rewrite import children, nodes
+from rlsched.ir.rewrite import children, nodes, rewrite
 
 _TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
 
@@ -20,7 +21,7 @@ _LOOSE, _OR, _AND, _COMPARE, SUM, _PRODUCT, _PREFIX, _ATOM = range(8)
 _INFIX = {
     "add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT),
     "lt": ("<", _COMPARE), "le": ("<=", _COMPARE), "eq": ("==", _COMPARE), "ne": ("!=", _COMPARE),
-    "and": ("&&", _AND), "or": ("||", _OR),
+    "and": ("&&", _AND), "or": ("||", _OR), "quotient": ("/", _PRODUCT), "remainder": ("%", _PRODUCT),
 }  # fmt: skip
 
 
@@ -53,6 +54,14 @@ def _literal(constant: Const) -> str:
     if np.isfinite(rounded):
         return str(rounded) + "f" * (dtype == "float32")
     return "(double)" * (dtype == "float64") + f"__int_as_float({rounded.astype(np.float32).view(np.uint32):#x})"
+
+
+def _expanded(expr: Expr) -> Expr:
+    if isinstance(expr, Call) and expr.op == "exp" and (rounded := with_rounded_terms(expr)) is not None:
+        return rounded
+    if isinstance(expr, Call) and expr.op in ("truncdiv", "fmod") and not is_float(expr.dtype):
+        return guarded_division(expr)
+    return expr
 
 
 class Writer:
@@ -97,6 +106,8 @@ class Writer:
     def bound(self, expr: Expr) -> str:
         """The text of an expression, after lines that name each value it would otherwise spell out twice."""
         order = nodes([expr])
+        if any(_expanded(node) is not node for node in order):
+            order = nodes([expr := rewrite(expr, _expanded)])
         uses: Counter[Expr] = Counter()
         for node in order:
             repeats = isinstance(node, Call) and node.op in ("min", "max", "abs")
@@ -149,6 +160,11 @@ class Writer:
 
     def _call(self, expr: Call) -> tuple[str, int]:
         op, first, last = expr.op, expr.args[0], expr.args[-1]
+        if op == "sub" and expr.dtype == "float32":
+            # No product is fused into this form. In `x * s - max(x * s)` that would leave the product's rounding error.
+            return f"__fsub_rn({self.text(first)}, {self.text(last)})", _ATOM
+        if op in ("add", "sub", "mul", "neg", "abs") and expr.dtype in ("int32", "int64"):
+            return self._wrapping(expr)
         if op in _INFIX:
             sign, rank = _INFIX[op]
             # Neither floating-point arithmetic nor comparison associates.
@@ -166,8 +182,13 @@ class Writer:
                 a, b = self.text(first, SUM), self.text(last, SUM)
                 keeps_nan = f" || {a} != {a}" if is_float(expr.dtype) else ""
                 return f"{a} {'<' if op == 'min' else '>'} {b}{keeps_nan} ? {a} : {b}", _LOOSE
-            case "abs" if not is_float(expr.dtype):
-                a = self.text(first, _ATOM)
-                return f"{a} < 0 ? -{a} : {a}", _LOOSE
         arguments = ", ".join([self.text(argument) for argument in expr.args])
         return f"{'fabs' if op == 'abs' else op}{'f' * (expr.dtype == 'float32')}({arguments})", _ATOM
+
+    def _wrapping(self, expr: Call) -> tuple[str, int]:
+        """Integer arithmetic goes through unsigned types, as C++ leaves signed overflow undefined."""
+        kind, a = c_type(expr.dtype), self.text(expr.args[0], _PREFIX)
+        if len(expr.args) == 2:
+            return f"({kind})((unsigned {kind}){a} {_INFIX[expr.op][0]} {self.text(expr.args[1], _PREFIX)})", _PREFIX
+        negated = f"({kind})-(unsigned {kind}){a}"
+        return (negated, _PREFIX) if expr.op == "neg" else (f"{a} < 0 ? {negated} : {a}", _LOOSE)

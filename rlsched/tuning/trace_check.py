@@ -1,0 +1,134 @@
+"""Comparing a traced function with its kernel, since a trace misses what PyTorch's dispatcher does not see."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from rlsched.backends.kernel import Kernel
+from rlsched.errors import Error
+from rlsched.ir.reference import evaluate
+from rlsched.measure.check import mismatch
+from rlsched.workloads.precision import full_precision
+from rlsched.workloads.state import Snapshot
+from rlsched.workloads.structure import describe
+from rlsched.workloads.tracing import KEEPS_STATE, Traced
+
+Tensors = Sequence[torch.Tensor]
+
+# A function that changed its state is called again: the second call may read that state, and the third accumulate it.
+_MOST_CALLS = 3
+
+
+class _Result(NamedTuple):
+    structure: Any
+    outputs: list[np.ndarray]
+
+    @staticmethod
+    def of(returned: Any) -> "_Result":
+        outputs = []
+
+        def position(output: Any) -> int:
+            outputs.append(_array(output) if isinstance(output, torch.Tensor) else np.asarray(output))
+            return len(outputs) - 1
+
+        return _Result(describe(returned, position), outputs)
+
+
+def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kernel: Kernel) -> None:
+    """Raises unless the kernel gives what `fn` does. The function runs on copies, and its state is put back."""
+    name = traced.workload.name
+
+    def reference(inputs: Tensors) -> _Result:
+        arrays = [_array(x) for x in (*inputs, *traced.bound)]
+        return _Result.of(traced.pack(evaluate(traced.workload, arrays)))
+
+    with torch.no_grad(), full_precision():
+        for number, (inputs, theirs) in enumerate(_calls(fn, traced, examples, in_float64=False)):
+            ours = _Result.of(kernel(*inputs)) if kernel.target.runnable else reference(inputs)
+            wrong = _why_unlike(ours, theirs, traced)
+            if not wrong and (wrong := _why_wrong(ours, theirs)) and torch.get_default_dtype() == torch.float32:
+                # Rounding alone can do that, at a tie or where terms cancel. In float64 it cannot.
+                for _, exact in _calls(fn, traced, examples, in_float64=True)[number : number + 1]:
+                    wrong = _why_wrong(reference(inputs), exact) and wrong
+            if wrong and number:
+                raise Error(KEEPS_STATE.format("a later call gives another result"))
+            if wrong:
+                raise Error(
+                    f"the trace of {name} differs from the function on the example inputs: {wrong}. Remove what a "
+                    "trace cannot see: a dependence on strides, devices, the default dtype, Python's state or chance"
+                )
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", copy=True).numpy()  # A tensor that has been viewed by NumPy can never be resized.
+
+
+def _why_unlike(ours: _Result, theirs: _Result, traced: Traced) -> str | None:
+    if ours.structure != theirs.structure:
+        return "the results are nested differently"
+    for n, (buffer, output) in enumerate(zip(traced.workload.outputs, theirs.outputs, strict=False)):
+        if (buffer.dtype, buffer.shape) != (output.dtype, output.shape):
+            return f"output {n} is {buffer.dtype}{list(buffer.shape)}, and should be {output.dtype}{list(output.shape)}"
+    return None
+
+
+def _why_wrong(ours: _Result, theirs: _Result) -> str | None:
+    found = map(mismatch, ours.outputs, theirs.outputs)
+    return next((f"output {n} at {wrong}" for n, wrong in enumerate(found) if wrong), None)
+
+
+def _calls(fn: Callable[..., Any], traced: Traced, inputs: Tensors, in_float64: bool) -> list[tuple[Tensors, _Result]]:
+    """The inputs and the result of one call in PyTorch, and of more for as long as the function changes its state."""
+    calls, random = [], torch.Generator().manual_seed(0)
+    with contextlib.ExitStack() as restoring:
+        for _ in range(_MOST_CALLS):
+            state = restoring.enter_context(Snapshot(fn))
+            try:
+                with _OnCopies([*state.tensors, *traced.bound], in_float64) as copying:
+                    returned = fn(*[copying.widened(x.detach().clone()) for x in inputs])
+                calls.append((inputs, _Result.of(returned)))
+            except Exception as error:
+                if in_float64:
+                    return calls
+                raise Error(
+                    f"{traced.workload.name} fails in PyTorch: {type(error).__name__}: {error}; "
+                    "check that it runs on the example inputs"
+                ) from error
+            if not (changes := state.changes()):
+                return calls
+            # Examples are often zeros, which would hide a sum over calls.
+            inputs = [
+                torch.rand(x.shape, generator=random, device="cpu").to(x) if x.is_floating_point() else x
+                for x in inputs
+            ]
+        for name, old, new in changes:
+            if isinstance(old, int | float | np.ndarray) and np.any(old != new):
+                raise Error(KEEPS_STATE.format(f"{name!r} changes at each call"))
+    return calls
+
+
+class _OnCopies(TorchFunctionMode):
+    """Gives PyTorch's functions a copy in place of each of `tensors`."""
+
+    def __init__(self, tensors: Tensors, in_float64: bool) -> None:
+        super().__init__()
+        self._copies = {id(tensor): functools.cache(tensor.clone) for tensor in tensors}
+        self._in_float64 = in_float64
+
+    def widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        with torch._C.DisableTorchFunction():
+            return tensor.double() if self._in_float64 and tensor.dtype == torch.float32 else tensor
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.widened(self._copies[id(tensor)]() if id(tensor) in self._copies else tensor)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, self._copy, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return self.widened(result) if isinstance(result, torch.Tensor) else result
