@@ -204,14 +204,16 @@ def _asinh(x: Expr) -> Expr:
     return _with_sign(_log_of_sum(size, size + x * x / (1.0 + call("sqrt", 1.0 + x * x))), x)
 
 
-def _cosh(x: Expr) -> Expr:
-    root = call("exp", call("abs", x) * 0.5)  # exp(x) itself overflows before half of it does.
-    return 0.5 * root * root + 0.5 / (root * root)
+def _halved_exponentials(x: Expr) -> tuple[Expr, Expr]:
+    """exp(|x|) / 2 and exp(-|x|) / 2. exp(x) itself overflows before half of it does."""
+    root = call("exp", call("abs", x) * 0.5)
+    return 0.5 * root * root, 0.5 / (root * root)
 
 
 def _sinh(x: Expr) -> Expr:
-    grown = _expm1(size := call("abs", x))
-    return _with_sign(select(size > 20.0, _cosh(x), 0.5 * (grown + grown / (grown + 1.0))), x)
+    (large, small), square = _halved_exponentials(x), x * x
+    near = x * (1.0 + square * (1 / 6 + square * (1 / 120 + square * (1 / 5040))))
+    return select(square < 0.25, near, select(x < 0, small - large, large - small))
 
 
 # Interpolates erfc(x) * exp(x * x) / t at Chebyshev points of t = 2 / (2 + x), for x from 0 to 11. Lowest power first.
@@ -270,7 +272,7 @@ FLOAT_FORMULAS: dict[str, Callable[..., Expr]] = {
     "reciprocal": lambda x: 1.0 / x,
     "tan": lambda x: call("sin", x) / call("cos", x),
     "sinh": _sinh,
-    "cosh": _cosh,
+    "cosh": lambda x: call("add", *_halved_exponentials(x)),
     "asin": lambda x: _atan2(x, _cosine(x)),
     "acos": lambda x: _atan2(_cosine(x), x),
     "atan": lambda x: _with_sign(_angle(call("abs", x), cast(1, "float32")), x),

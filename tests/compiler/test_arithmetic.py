@@ -61,6 +61,9 @@ OTHERS = {
     "addcdiv": torch.addcdiv,
     "lerp": torch.lerp,
     **{f"pow {n}": lambda a, b, c, n=n: a**n for n in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.5, 2.0)},
+    **{f"to {dtype}": lambda a, b, c, dtype=dtype: a.to(getattr(torch, dtype)) for dtype in AWKWARD},
+    "floor_divide of a number": lambda a, b, c: 7 // b,
+    "remainder of a number": lambda a, b, c: -7 % b,
     "pow of a number": lambda a, b, c: 2.0**a,
     **{
         f"{name} by {n}": lambda a, b, c, name=name, n=n: getattr(torch, name)(a, n)
@@ -100,6 +103,10 @@ def in_pytorch(name, a, b, c):
     is_defined = torch.ones(ROWS, dtype=torch.bool)
     if name in WHOLE_DIVISIONS and not torch.result_type(a, b).is_floating_point:
         is_defined = (b != 0) & ((b != -1) | (a != a.min()))
+    elif name.endswith("of a number") and not b.is_floating_point():
+        is_defined = b != 0
+    elif name.startswith("to int") and a.is_floating_point():
+        is_defined = a.abs() < 2.0 ** (int(name[-2:]) - 1)  # Beyond that, PyTorch's result depends on the device.
     elif name == "fmod by -1" and not a.is_floating_point():
         is_defined = a != a.min()
     elif name in FUSED and torch.result_type(a, b).is_floating_point:

@@ -262,6 +262,10 @@ def _expand(expr: Call) -> Expr | None:
         return lifted if op == "mod" else lifted - lift
     if op in ("truncdiv", "fmod") and not is_float(expr.dtype):
         return guarded_division(expr)
+    if op in ("quotient", "remainder") and expr.dtype == "int32" and not isinstance(b, Const):
+        # Only floats have a vector division, and float64 is exact here.
+        quotient = cast(cast(a, "float64") / cast(b, "float64"), "int32")
+        return quotient if op == "quotient" else a - quotient * b
     if op == "not":
         return Call("eq", (a, const(False, "bool")), "bool")
     if op in ("neg", "abs") and not is_float(expr.dtype):

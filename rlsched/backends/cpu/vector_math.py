@@ -1,4 +1,7 @@
-"""exp, log, tanh and erf for float32 as plain arithmetic, since LLVM would call libm once for each lane."""
+"""exp, log, tanh and erf for float32 as plain arithmetic, since LLVM would call libm once for each lane.
+
+A product is not fused into a subtraction, so some differences are written as sums.
+"""
 
 import functools
 import math
@@ -56,7 +59,6 @@ def _reduce(x: Expr, bias: int) -> tuple[Expr, Expr, Expr]:
     """exp(x) as m * 2**n: m, n, and a float whose low bits hold n + bias."""
     rounded = x * math.log2(math.e) + (_ROUNDER + bias)
     whole = rounded - (_ROUNDER + bias)
-    # As sums, since a product is not fused into a subtraction.
     return _polynomial(x + whole * -_LN2_HIGH + whole * -_LN2_LOW, _coefficients()["exp"]), whole, rounded
 
 
@@ -104,7 +106,7 @@ def tanh(x: Expr) -> Expr:
 
 def erf(x: Expr) -> Expr:
     size = call("abs", x)
-    far = 1.0 - _moderate_exp(_polynomial(select(size > 4.0, 4.0, size) - 1.0, _coefficients()["erfc"]))
+    far = 1.0 + -_moderate_exp(_polynomial(select(size > 4.0, 4.0, size) - 1.0, _coefficients()["erfc"]))
     return select(size < 1.0, x * _polynomial(x * x, _coefficients()["erf"]), select(x < 0.0, -far, far))
 
 
