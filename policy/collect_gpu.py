@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import functools
 import multiprocessing
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -71,25 +70,30 @@ def collect(folder: Path, workloads: Sequence[Workload], minutes: float, batches
     print(f"{sum(measured)} kernels of {visited} workloads in {seconds:.0f} s: {sum(measured) / seconds:.1f} a second")
 
 
-def main() -> None:
+def collect_into(folder: Path, minutes: float, batches: int = 4) -> None:
+    """A new run gets the suite "gpu"."""
     from rlsched.agents.runs import Run  # It imports torch, which the searches do without.
 
+    target = resolve("cuda")
+    if Run.exists(folder):
+        run = Run.open(folder)
+        known = run.targets + run.former_targets
+        run.targets, run.former_targets = [target], [other for other in known if other.key != target.key]
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        run = Run(folder, [target], [], *(list(map(parse_spec, specs)) for specs in suite("gpu")))
+    run.figures.pop("ppo/updates", None)  # The weights are now to be learned again.
+    run.save()
+    collect(folder, run.train, minutes, batches, Builder().workers)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a training run's folder; its weights, if any, guide the searches")
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--batches", type=int, default=4, help=f"of about {_BATCH} kernels, at each visit")
-    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
-    options, target = parser.parse_args(), resolve("cuda")
-    if Run.exists(options.out):
-        run = Run.open(options.out)
-        known = run.targets + run.former_targets
-        run.targets, run.former_targets = [target], [other for other in known if other.key != target.key]
-    else:
-        options.out.mkdir(parents=True, exist_ok=True)
-        run = Run(options.out, [target], [], *(list(map(parse_spec, specs)) for specs in suite("gpu")))
-    run.figures.pop("ppo/updates", None)  # The weights are now to be learned again.
-    run.save()
-    collect(options.out, run.train, options.minutes, options.batches, options.processes)
+    options = parser.parse_args()
+    collect_into(options.out, options.minutes, options.batches)
 
 
 if __name__ == "__main__":
