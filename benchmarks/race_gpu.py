@@ -2,10 +2,12 @@
 
 Each workload runs at its own size, and with sixteen times the batch or rows (square matmuls at 4096). Both sides
 are captured in CUDA graphs and timed by events in alternating rounds, so neither pays for Python. Results are
-checked against PyTorch in float64 first. Rows already in the output file are kept, so a rerun resumes.
+checked against PyTorch in float64 first. The first choices of the policy and of the analytic prior, with no
+trials, run in the same rounds. Rows already in the output file are kept, so a rerun resumes.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import sys
@@ -18,24 +20,25 @@ import torch
 from eager import Function, eager
 
 import rlsched
+from rlsched.agents.guide import Guide
+from rlsched.agents.search import GuidedSearch
 from rlsched.workloads.suites import RACE
 
-# The least speed, as a ratio to eager, for the workloads that have a target. These run first.
-TARGETS = {"matmul": 0.85, "matmul_large": 0.85, "matmul_odd": 0.85, "softmax": 1.0, "layer_norm": 1.0, "norm": 1.0}
-TARGET_RATE = 5  # candidates measured in a second of tuning
+# Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest. So they go first.
+FUSED = ("softmax", "layer_norm", "norm", "linear_gelu", "attention")
 
 
-def cases() -> dict[str, tuple[str, str]]:
-    """Label: the workload's name and its spec."""
+def cases() -> dict[str, str]:
+    """Each label's spec."""
     found = {}
-    for name in sorted(RACE, key=lambda name: name not in TARGETS):
+    for name in sorted(RACE, key=lambda name: name not in FUSED):
         operator, first, rest = RACE[name].replace(":", ",").split(",", 2)
         key, size = first.split("=")
-        found[name] = (name, RACE[name])
+        found[name] = RACE[name]
         if name == "matmul_large":
-            found["matmul_4096"] = (name, "matmul:m=4096,n=4096,k=4096")
+            found["matmul_4096"] = "matmul:m=4096,n=4096,k=4096"
         elif name != "matmul":
-            found[f"{name} x16"] = (name, f"{operator}:{key}={16 * int(size)},{rest}")
+            found[f"{name} x16"] = f"{operator}:{key}={16 * int(size)},{rest}"
     return found
 
 
@@ -67,34 +70,60 @@ def inductor(function: Function) -> Function:
     return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
 
 
+def called_from_python(call: Callable[[], object], calls: int) -> float:
+    """Seconds for each of many calls with no graph, which is at least what Python takes to launch them."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
 @torch.no_grad()
 def race(spec: str, peer: str, trials: int, policy: Path | None) -> dict[str, Any]:
     """A second race finds its trials in the records, and measures none."""
-    kernel = rlsched.tune(spec, target="cuda", trials=trials, policy=policy)
+    sides: dict[str, Callable[..., Any]] = {}
+    if peer == "eager":
+        sides["prior"] = rlsched.tune(spec, target="cuda", trials=0, strategy=GuidedSearch(Guide()))
+        sides["untimed"] = rlsched.tune(spec, target="cuda", trials=0, policy=policy)
+    kernel = sides["rlsched"] = rlsched.tune(spec, target="cuda", trials=trials, policy=policy)
     inputs = [torch.randn(buffer.shape, device="cuda") for buffer in kernel.schedule.workload.inputs]
     function, _ = eager(spec, inputs)  # The suite is in PyTorch's layouts, so both sides take the same inputs.
-    rival = function if peer == "eager" else inductor(function)
+    sides["peer"] = function if peer == "eager" else inductor(function)
     want = function(*(x.double() for x in inputs))
-    for side, call in (("rlsched", kernel), (peer, rival)):
+    for side, call in sides.items():
         if not (error := float((call(*inputs) - want).abs().max() / want.abs().max())) < 1e-4:
             raise ValueError(f"the result of {side} is wrong, by {error:.1e} of the largest output")
     calls = max(1, min(100, round(1e-3 / (kernel.latency or 1))))
-    ours, others = timer(lambda: kernel(*inputs), calls), timer(lambda: rival(*inputs), calls)
-    rounds = [(ours(), others()) for _ in range(9)]
-    mine, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
-    ratios = [b / a for a, b in rounds]
-    times = {"rlsched_us": mine * 1e6, "peer_us": theirs * 1e6}
-    return {**kernel.report, **times, "ratio": theirs / mine, "low": min(ratios), "high": max(ratios)}
+    bound = {side: functools.partial(call, *inputs) for side, call in sides.items()}
+    timers = {side: timer(call, calls) for side, call in bound.items()}
+    rounds = [{side: seconds() for side, seconds in timers.items()} for _ in range(9)]
+    times = {f"{side}_us": 1e6 * statistics.median(own[side] for own in rounds) for side in sides}
+    for side in ("rlsched", "peer"):
+        times[f"{side}_python_us"] = 1e6 * statistics.median(called_from_python(bound[side], calls) for _ in range(5))
+    ratios = [own["peer"] / own["rlsched"] for own in rounds]
+    spread = {"ratio": times["peer_us"] / times["rlsched_us"], "low": min(ratios), "high": max(ratios)}
+    return {**kernel.report, **times, **spread}
 
 
-def describe(row: dict[str, Any], target: float | None) -> str:
+def describe(row: dict[str, Any]) -> str:
     if "error" in row:
         return f"failed: {row['error']}"
-    verdict = "" if target is None else f"; target {target:.2f}x {'met' if row['ratio'] >= target else 'MISSED'}"
     return (
         f"{row['rlsched_us']:8.1f} us against {row['peer_us']:8.1f} us: {row['ratio']:.2f}x ({row['low']:.2f} to "
-        f"{row['high']:.2f}); {row['trials']} trials, {row['failed']} failed, in {row['tune_seconds']:.1f} s{verdict}"
+        f"{row['high']:.2f}); {row['trials']} trials, {row['failed']} failed, in {row['tune_seconds']:.1f} s"
     )
+
+
+def summarise(rows: list[dict[str, Any]], peer: str) -> None:
+    print(f"{len(rows)} of {len(cases())} workloads were raced against {peer}. Geometric means of their speed to its:")
+    titles = {"rlsched": "tuned", "untimed": "with no trials", "prior": "the analytic prior with no trials"}
+    for side, title in titles.items():
+        if ratios := [row["peer_us"] / row[f"{side}_us"] for row in rows if f"{side}_us" in row]:
+            print(f"    {title}: {statistics.geometric_mean(ratios):.2f}x")
+    if ratios := [row["peer_python_us"] / row["rlsched_python_us"] for row in rows]:
+        print(f"    tuned, and both called from Python with no graph: {statistics.geometric_mean(ratios):.2f}x")
 
 
 def main() -> int:
@@ -119,19 +148,18 @@ def main() -> int:
     for peer in ("eager", "inductor"):
         rows = results.setdefault(peer, {})
         for label in options.only:
-            name, spec = cases()[label]
             if "ratio" not in rows.get(label, ()) and time.monotonic() < deadline:
                 try:
-                    rows[label] = race(spec, peer, options.trials, options.policy)
+                    rows[label] = race(cases()[label], peer, options.trials, options.policy)
                 except Exception as error:  # Device time is scarce, so the other workloads still get their turn.
                     rows[label], failures = {"error": f"{type(error).__name__}: {error}"[:1000]}, failures + 1
                 options.out.write_text(json.dumps(results, indent=1))
             if row := rows.get(label):
-                print(f"{label:18} {peer:8} {describe(row, TARGETS.get(name) if peer == 'eager' else None)}")
-        print(f"{sum('ratio' in row for row in rows.values())} of {len(cases())} workloads were raced against {peer}")
+                print(f"{label:18} {peer:8} {describe(row)}")
+        summarise([row for row in rows.values() if "ratio" in row], peer)
     if tuned := [row for row in results["eager"].values() if row.get("measured")]:
         rate = sum(row["measured"] for row in tuned) / sum(row["tune_seconds"] for row in tuned)
-        print(f"{rate:.1f} measured candidates a second, guided by {tuned[0]['guide']}; target {TARGET_RATE}")
+        print(f"{rate:.1f} measured candidates a second, guided by {tuned[0]['guide']}")
     return int(failures > 0)
 
 
