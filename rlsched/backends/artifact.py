@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # Part of every record's key. Raise one with any change that makes the same schedule run at another speed.
-CODEGEN_VERSIONS = {"cpu": 1, "cuda": 1}
+CODEGEN_VERSIONS = {"cpu": 1, "cuda": 2}
 
 
 class Launch(NamedTuple):

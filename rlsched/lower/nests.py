@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, const
-from rlsched.ir.rewrite import rewrite_loads, substitute
+from rlsched.ir.rewrite import masked, rewrite_loads, substitute
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, pending, shorten, versions
 from rlsched.lower.pipeline import pipelined
@@ -68,6 +68,13 @@ class NestBuilder:
             def store(guards: Guards, _: Known) -> Body:
                 return when(all_of(guards), (Store(self.results(frame)[0], self.value(frame, nest.stage.values[0])),))
 
+            def fetch(guards: Guards, _: Known) -> Body:
+                (place,), mask = self.results(frame), all_of(guards)
+                value = masked(self.value(frame, nest.stage.values[0]), mask)
+                return () if mask is FALSE else (Store(Load(place.buffer, place.indices, mask), value),)
+
+            if nest.scope == SHARED:  # Masks let a thread issue its loads together, where branches would part them.
+                return self.loops(frame, frame.tile, guards, known, fetch)
             return versions(guards, known, lambda rest: self.loops(frame, frame.tile, rest, known, store))
 
         if nest.stage.reducer:

@@ -48,7 +48,8 @@ extern emulator::Triple threadIdx, blockIdx;
 #define __shfl_xor_sync(mask, value, gap) emulator::shuffle_xor(mask, value, gap, __LINE__)
 
 template <int bytes>
-void copy_async(void* to, const void* from, bool wanted) {
+void copy_async(void* to, const void* from, bool on, bool wanted) {
+  if (!on) return;
   struct alignas(bytes) Piece {
     char all[bytes];
   };

@@ -29,7 +29,7 @@ def first_choice(spec):
 def test_a_large_matmul_has_register_tiles_fed_from_shared_memory():
     source = first_choice("matmul:m=4096,n=4096,k=4096").source
     assert int(re.search(r"float out0_acc\[(\d+)\]", source)[1]) >= 64
-    assert all(text in source for text in ("copy_async<16>(&in1_copy[", "in0_copy[", "float4*)&out0["))
+    assert all(text in source for text in ("copy_async<16>(in1_copy + ", "in0_copy[", "float4*)&out0["))
 
 
 @needs_nvrtc

@@ -188,8 +188,9 @@ class _Kernel(Writer):
 
     def _copy(self, place: Any, source: Any, nbytes: int) -> None:
         """Both are loads. The copy starts at their elements, and writes zeros where the source is masked."""
-        call = f"copy_async<{nbytes}>(&{self.element(place)}, &{self.element(source)}, {self.text(source.mask)});"
-        self.line(call if place.mask is TRUE else f"if ({self.text(place.mask)}) {call}")
+        to, origin = (f"{self.names[own.buffer.name]} + ({self.text(own.indices[0])})" for own in (place, source))
+        wanted = TRUE if source.mask is place.mask else source.mask
+        self.line(f"copy_async<{nbytes}>({to}, {origin}, {self.text(place.mask)}, {self.text(wanted)});")
 
     def _store_lanes(self, place: Load, value: Expr, lane: Var) -> None:
         each = [substituter({lane: const(n)}) for n in range(lane.extent)]
