@@ -10,6 +10,7 @@ from rlsched.ir.stage import Stage
 
 # Rough cost in multiply-adds. Everything else costs one.
 _COSTS = {"exp": 14, "log": 20, "tanh": 28, "erf": 30, "sqrt": 6, "div": 5, "pow": 300, "sin": 200, "cos": 200}
+_COSTS |= {"fmod": 20, "truncdiv": 20}
 
 
 class Access(NamedTuple):

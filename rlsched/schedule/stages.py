@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rlsched.errors import ScheduleError, suggest
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import TRUE, ZERO, Expr, Hole, Load, Var, cast, const, select
-from rlsched.ir.rewrite import children, fill, masked, nodes, rewrite_loads, substitute
+from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Expr, Hole, Load, Var, cast, const, select
+from rlsched.ir.rewrite import fill, masked, rewrite_loads, substitute
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.placement import transform_layout, why_too_large
 from rlsched.schedule.state import Dataflow, Nest, Schedule, plain_nest
@@ -16,12 +16,8 @@ _MAX_DEPTH = 200
 _TOO_DEEP = f"the merged expression would be more than {_MAX_DEPTH} operations deep; use compute_at"
 
 
-@functools.lru_cache(maxsize=4096)
 def _depth(stage: Stage) -> int:
-    depths: dict[Expr, int] = {}
-    for node in nodes(stage.values if stage.epilogue is None else (*stage.values, stage.epilogue)):
-        depths[node] = 1 + max([depths[child] for child in children(node)], default=0)
-    return max(depths.values())
+    return max(expr.depth for expr in (*stage.values, stage.epilogue) if expr is not None)
 
 
 def _replace(flow: Dataflow, changes: dict[Stage, Sequence[Stage]]) -> Dataflow:
@@ -113,6 +109,8 @@ def why_not_inline(schedule: Schedule, nest: Nest) -> str | None:
         return "it is an output, and must be stored; inline its producers into it instead"
     if _depth(nest.stage) + max(map(_depth, schedule.flow.consumers[nest.stage.name]), default=0) > _MAX_DEPTH:
         return _TOO_DEEP
+    if any(nest.stage.index_size * c.index_size > LARGE_INDEX**2 for c in schedule.flow.consumers[nest.stage.name]):
+        return "the merged indices would be too large; use compute_at"
     return _why_tied(nest)
 
 

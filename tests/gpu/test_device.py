@@ -33,6 +33,8 @@ SPECS = [
     "layer_norm:m=19,n=772",
     "norm:m=301,n=500",
     "conv2d:n=2,h=13,w=11,ci=6,co=20,kernel=3,padding=1,bias=1,activation=relu",
+    "conv2d:n=1,h=14,w=14,ci=64,co=32,kernel=3,padding=1",
+    "transpose:b=2,m=100,n=132",
     "attention:b=2,seq=36,dim=20",
 ]
 
@@ -135,6 +137,17 @@ def test_special_values_are_those_of_pytorch():
         return x.softmax(-1), x.amax(-1), x.argmax(-1), x.relu()
 
     torch.testing.assert_close(rlsched.tune(fn, (x,), trials=0)(x), fn(x), equal_nan=True)
+
+
+def test_a_fully_masked_row_and_large_integers_are_those_of_pytorch():
+    x, mask = torch.randn(4, 96, device="cuda"), torch.zeros(4, 96, device="cuda")
+    mask[1] = torch.finfo(torch.float32).min
+    n = torch.tensor([2**53 + 1, -(2**62) - 5, 7], device="cuda")
+
+    def fn(x, mask, n):
+        return ((x + mask) * 0.3).softmax(-1), n % 3
+
+    torch.testing.assert_close(rlsched.tune(fn, (x, mask, n), trials=0)(x, mask, n), fn(x, mask, n))
 
 
 def test_cupy_arrays():

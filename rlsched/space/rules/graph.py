@@ -2,7 +2,7 @@
 
 import math
 
-from rlsched.ir.expr import Load
+from rlsched.ir.expr import LARGE_INDEX, Load
 from rlsched.schedule import Schedule, inline, reverse_inline, rfactor
 from rlsched.schedule.access import pattern
 from rlsched.schedule.stages import reads_in_order, why_not_inline, why_not_reverse_inline
@@ -28,7 +28,7 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     value = producer.values[0]
     masked = any(read.is_masked for read in own.reads)
     if not own.reads or (isinstance(value, Load) and not masked):
-        return inline(schedule, stage)
+        return _inlined_if_small(schedule, stage)
     fixed = schedule.constant_stages()
     if stage in fixed and any(consumer.name not in fixed for consumer in consumers):
         return schedule
@@ -37,8 +37,15 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
         return schedule
     repeats = sum(consumer.points for consumer, _ in uses) / producer.points
     if repeats <= 1 or (len(uses) <= 3 and own.cost <= _CHEAP[choose.target.kind]):
-        return inline(schedule, stage)
+        return _inlined_if_small(schedule, stage)
     return schedule
+
+
+def _inlined_if_small(schedule: Schedule, stage: str) -> Schedule:
+    """In a chain of reshapes and transposes, each inlined stage multiplies the size of its readers' indices."""
+    inlined = inline(schedule, stage)
+    readers = [inlined.nests[consumer.name].stage for consumer in schedule.flow.consumers[stage]]
+    return schedule if any(reader.index_size > LARGE_INDEX for reader in readers) else inlined
 
 
 def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
