@@ -49,8 +49,8 @@ def evaluate(
     from rlsched.workloads.specs import parse_spec, read_specs
 
     workloads = [*map(parse_spec, specs or ()), *(read_specs(file) if file else ())]
-    named = {workload.name: workload for workload in workloads or map(parse_spec, suites.unseen())}
     backends.require_device(device := targets.resolve(target))
+    named = {workload.name: workload for workload in workloads or map(parse_spec, suites.unseen(device.kind))}
     run = open_for(policy, device.kind) if policy else None
     if run and (seen := [name for name, workload in named.items() if workload in run.train]):
         raise Error(f"{policy} was trained on {seen[0]}; evaluate it on other workloads")

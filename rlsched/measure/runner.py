@@ -87,7 +87,7 @@ class _Service:
         if (found := list(map(np.shape, given))) != shapes:
             raise Error(f"the allocate hook gave arrays of shapes {found}; it must give {shapes}")
         inputs = [np.asarray(x, buffer.dtype) for x, buffer in zip(given, workload.inputs, strict=True)]
-        self.data = inputs, evaluate(workload, inputs)
+        self.data = inputs, evaluate(workload, inputs, rounded=True)
 
     def place(self) -> None:
         """Put the prepared workload's arrays on the device."""

@@ -46,7 +46,8 @@ def load(
         ]
         saved, structure, report = str(data["target"]), data["structure"], dict(data["report"])
         report |= {key: list(map(str, report[key])) for key in ("passes", "hooks") if key in report}
-        pack(structure, workload.outputs)
+        promised = [int(position) for position in data.get("promised", ())]
+        pack(structure, [False] * len(workload.outputs))
     except (Error, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"{path} is damaged ({error!r}); save the kernel again") from error
     device = targets.resolve(target) if target else _nearest(saved)
@@ -62,7 +63,7 @@ def load(
         raise Error(f"the kernel in {path} fails on {device} ({built.kind}: {built.message}); tune it again here")
     report = {key: value for key, value in report.items() if key not in customisation.KEYS}
     report |= customisation.describe(session, built)
-    return Kernel(schedule, device, built, None, structure, bound, report)
+    return Kernel(schedule, device, built, None, structure, bound, report, promised)
 
 
 def _nearest(saved: str) -> targets.Target:

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -40,16 +40,25 @@ from rlsched.tuning.progress import duration
 from rlsched.tuning.reuse import finder_of, hints_for, is_likely_faster
 from rlsched.workloads.specs import parse_spec
 
+if TYPE_CHECKING:
+    from rlsched.workloads.tracing import Traced
+
 STRATEGIES = ("policy", "evolutionary", "random")
 
 
 class _Subject(NamedTuple):
-    """What is tuned. `tensors` are the examples followed by the `bound` ones that the function captured."""
+    """What is tuned. `promised` are the positions in `constants=`. Only a function has the other fields."""
 
     workload: Workload
-    tensors: Sequence[Any] = ()
-    bound: Sequence[Any] = ()
-    structure: Any = None
+    promised: tuple[int, ...]
+    function: Callable[..., Any] | None = None
+    traced: "Traced | None" = None
+    examples: Sequence[Any] = ()
+
+    @property
+    def tensors(self) -> Sequence[Any]:
+        """The examples, and then those that the function captured."""
+        return [*self.examples, *self.traced.bound] if self.traced else ()
 
 
 def tune(
@@ -80,7 +89,8 @@ def tune(
     seconds: a wall-clock budget. The first limit reached ends the search.
     strategy: "policy", "evolutionary", "random", or an object with a method `propose`, as docs/extending.md shows.
     policy: a training run's folder. None is the package's own weights for the target, or else an analytic prior.
-    constants: positions of inputs that may be repacked once, such as weights.
+    constants: positions of inputs that may be repacked, such as weights. After a write to a NumPy or CuPy one, call
+        `kernel.repack()`.
     rules, mutators, postprocessors: your additions to the search space.
     passes: (phase, function) pairs, run during lowering.
     builder, runner: a `Builder` and a `Runner` with your own timeouts or hooks.
@@ -116,11 +126,8 @@ def tune(
                     chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
                 )
                 record, schedule, artifact = session.final(deadline=deadline)
-            latency, choices, found_by = (
-                float(record.retimed or record.latency or 0),
-                record.choices,
-                session.found_by(record),
-            )
+            latency: float | None = float(record.retimed or record.latency or 0)
+            choices, found_by = record.choices, session.found_by(record)
         else:
             latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random, deadline)
             best, found_by = session.best(), finder.name
@@ -141,7 +148,13 @@ def tune(
         **customisation.describe(session, artifact),
     }
     device = device if ray is None else targets.seen_from_here(device)
-    return Kernel(schedule, device, artifact, latency, subject.structure, subject.bound, report)
+    structure, bound = (subject.traced.structure, subject.traced.bound) if subject.traced else (None, ())
+    kernel = Kernel(schedule, device, artifact, latency, structure, bound, report, subject.promised, subject.function)
+    if subject.traced and subject.function is not None:
+        from rlsched.tuning.trace_check import check_trace  # It imports torch.
+
+        check_trace(subject.function, subject.traced, subject.examples, kernel)
+    return kernel
 
 
 @contextlib.contextmanager
@@ -166,18 +179,19 @@ def check_budget(seconds: float | None, **counts: int) -> None:
 def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) -> _Subject:
     if not isinstance(constants, Iterable):
         raise Error(f"constants={constants!r} is not a list of positions; write constants=({constants!r},)")
+    constants = tuple(constants)
     if isinstance(fn, str | Workload):
         if inputs is not None:
             raise Error("a spec string or a Workload has its own shapes; leave out the example inputs")
         workload = parse_spec(fn) if isinstance(fn, str) else fn
-        return _Subject(workload.with_constants([*workload.constants, *constants]))
+        return _Subject(workload.with_constants([*workload.constants, *constants]), constants)
     if inputs is None:
         raise Error("a function needs example inputs; call tune(fn, (x, w)) with tensors of the shapes to tune for")
     from rlsched.workloads.tracing import trace  # Only here is torch needed.
 
     traced = trace(fn, inputs, constants)
     examples = inputs if isinstance(inputs, Sequence) else [inputs]
-    return _Subject(traced.workload, [*examples, *traced.bound], traced.bound, traced.structure)
+    return _Subject(traced.workload, constants, fn, traced, examples)
 
 
 def _name_for(name: str, tensors: Sequence[Any]) -> str:
@@ -199,7 +213,9 @@ def target_for(name: str, tensors: Sequence[Any]) -> Target:
 
 def _constant_values(subject: _Subject) -> dict[str, np.ndarray]:
     workload, tensors = subject.workload, subject.tensors
-    return {workload.inputs[n].name: tensors[n].detach().cpu().numpy() for n in workload.constants if tensors}
+    return {
+        workload.inputs[n].name: tensors[n].detach().to("cpu", copy=True).numpy() for n in workload.constants if tensors
+    }
 
 
 def _strategy(strategy: str | Strategy, policy: str | os.PathLike[str] | None, target: Target) -> Strategy:
