@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from rlsched.envs.memory import Digit, Stream, digits, footprint, storages, streams
 from rlsched.ir.buffer import SHARED, Buffer
+from rlsched.ir.expr import Load
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
-from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Nest, note
+from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Kind, Nest, note
 from rlsched.schedule.tile import pipeline_of, tile_cuts
 from rlsched.space.postprocs.cuda_usage import usage_of
 from rlsched.targets import CudaTarget
@@ -101,6 +102,30 @@ def _overlapped(cycles: tuple[float, ...], exposed: float) -> float:
     return max(cycles) + exposed * (sum(cycles) - max(cycles))
 
 
+def _structure(schedule: Schedule, nest: Nest, flat: tuple[Digit, ...], launch: Occupancy) -> tuple[float, ...]:
+    """What costs instructions that the estimate does not count: masks, divisions, tails and exchanges."""
+    stage = nest.stage
+    covered: dict[str, float] = {}
+    for digit in flat:
+        covered[digit.axis] = covered.get(digit.axis, 1) * digit.extent
+    parts = [part.extent for _, fused in nest.derived for part in fused[1:] if part.extent > 1]
+    slices = [loop.extent for loop in nest.loops if loop.reduces and loop.kind is Kind.THREAD_Y]
+    is_copy = nest.host is not None and isinstance(stage.values[0], Load) and not stage.reducer
+    return (
+        log2(prod(slices)) / 2,
+        float(any(read.is_masked for read in pattern(stage).reads)),
+        float(is_copy and launch.pipeline > 1),
+        float(launch.pipeline == 1),
+        float([dim for dim, _ in nest.packing] != sorted(dim for dim, _ in nest.packing)),
+        len(parts) / 4,
+        sum([bool(extent & extent - 1) for extent in parts]) / 2,
+        sum([covered.get(axis.name, 1) > nest.extent_of(axis.name) + 1e-6 for axis in stage.axes]) / 2,
+        len(schedule.family(nest)[1:]) / 2,
+        log2(len(schedule.roots())),
+        float(any(read.buffer in schedule.flow.producer for read in pattern(stage).reads)),
+    )
+
+
 def describe(
     schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, launch: Occupancy
 ) -> tuple[float, tuple[float, ...]]:
@@ -131,6 +156,7 @@ def describe(
     loads = shared_loads = wavefronts = moved_bytes = useful_bytes = 0.0
     for stream in (*reads, write):
         count, passes, useful, moved = _requests(stream, tile, warp, vector, width)
+        write_passes, write_share = passes, useful / moved  # The write comes last.
         count *= tiles if stream is write else steps
         wavefronts += count * passes
         if stream.buffer.scope == SHARED or stream.buffer in cached:
@@ -208,4 +234,21 @@ def describe(
         float(any(stream.row_bytes % 16 for stream in (*reads, write))),
         float(any(d.extent * d.stride > nest.extent_of(d.axis) + 1e-6 for d in flat if d.loop.reduces)),
         math.tanh(log2(data_bytes / _L2_BYTES) / 2),
+        # The cost model alone reads the rest.
+        log2(cycles / _LAUNCH_CYCLES) / 4,
+        log2(data_bytes / _L2_BYTES) / 4,
+        log2(1 + issue / cycles),
+        log2(1 + passes / cycles),
+        log2(1 + memory / cycles),
+        log2(1 + stalls / cycles),
+        log2(wavefronts / (loads + shared_loads + spills)) / 2,
+        write_passes / 8,
+        write_share,
+        log2(active) / 3,
+        log2(launch.queue) / 4,
+        log2(runs) / 4,
+        log2(in_flight * work) / 6,
+        log2(1 + uses.late_cost) / 4,
+        log2(1 + len(uses.late_reads)),
+        *_structure(schedule, nest, flat, launch),
     )
