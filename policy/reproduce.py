@@ -22,7 +22,8 @@ from rlsched.agents.learner import Learner, Task
 from rlsched.agents.runs import Run
 from rlsched.targets import CpuTarget, resolve
 
-FIT_EPOCHS, IMITATION_EPOCHS, PPO_UPDATES = 30, 12, 24
+FIT_EPOCHS, IMITATION_EPOCHS = 30, 12
+PPO_UPDATES = {"cpu": 24, "cuda": 8}
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
 # PPO also practises on these, against the cost model: (instruction set, L1, L2, threads).
 DESCRIBED = [("avx512", 32, 1024, 2), ("avx512", 48, 1024, 1), ("avx512", 48, 2048, 8), ("avx2", 32, 512, 8)]
@@ -62,7 +63,9 @@ def learn(run: Run) -> None:
         agent.save(run.weights)
         run.figures["ppo/updates"], run.rounds = updates, run.rounds + 1
         run.save()
-        print(f"{updates} of {PPO_UPDATES}:", ", ".join(f"{k} {v:.3g}" for k, v in figures.items()), flush=True)
+        print(
+            f"{updates} of {PPO_UPDATES[run.kind]}:", ", ".join(f"{k} {v:.3g}" for k, v in figures.items()), flush=True
+        )
 
     if done < 0:
         figures = learner.fit(data, math.inf, FIT_EPOCHS) | learner.imitate(data, math.inf, IMITATION_EPOCHS)
@@ -74,7 +77,7 @@ def learn(run: Run) -> None:
     ]
     practice = run.train if run.kind == "cpu" else []
     tasks = [*data, *(Task(workload, described[n % len(described)]) for n, workload in enumerate(practice))]
-    for update in range(max(done, 0), PPO_UPDATES):
+    for update in range(max(done, 0), PPO_UPDATES[run.kind]):
         save(update + 1, learner.reinforce(tasks, math.inf, updates=1))
 
 
