@@ -25,14 +25,14 @@ from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.measure.session import Session
-from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers, working_on
 from rlsched.space import Candidate
 from rlsched.targets import Target
 
 _MEASURED_TAGS = ("measured/", "held_out/", "failures/", "cost_model/held_out")
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")] + [
-    "wrong result"
+    "wrong result",
+    "stalled",
 ]
 # Called often, with the run, what it is doing, and the share of its budget that is spent.
 Progress = Callable[[Run, str, float], None]
@@ -192,7 +192,8 @@ class _Trainer:
             offered = max(1, offered)
             failures += session.failures() - earlier
             measured += session.measured
-            self.data[task] = [r for r in session.trials.values() if r.latency and not isinstance(r.latency, Stalled)]
+            failures["stalled"] += len(stalled := session.stalled())
+            self.data[task] = [r for r in session.trials.values() if r.latency and r not in stalled]
             if not self.data[task]:
                 del self.data[task]
             run.visits += 1

@@ -60,6 +60,8 @@ def tune(
     print(f"{report['workload']} on {report['target']}: {duration(kernel.latency) if kernel.latency else 'not timed'}")
     failures = "".join(f", {count} x {kind}" for kind, count in report["failures"].items())
     print(f"{report['trials']} trials ({report['measured']} new{failures}) in {report['tune_seconds']:.1f} s")
+    if report["stalled"]:
+        print(f"{report['stalled']} were not stored, as other work took the cores while they were timed")
     print(f"guided by: {report['strategy']}")
     if report["guide"] != report["strategy"]:
         print(f"the kernel is a stored one, found by: {report['guide']}")

@@ -117,6 +117,10 @@ class Session:
     def failures(self) -> collections.Counter[str]:
         return collections.Counter(record.failure.kind for record in self.trials.values() if record.failure)
 
+    def stalled(self) -> list[Record]:
+        """The trials that have had no steady timing, and so are not stored."""
+        return playoff.stalled(self.trials.values())
+
     def measure(
         self,
         candidates: Sequence[tuple[Schedule, Mapping[str, Any]]],
@@ -261,7 +265,7 @@ class Session:
         Other finders' best take part. Well past the deadline there is no final, and the best so far is returned.
         """
         with one_thread_at_a_time():
-            stalled, leaders = playoff.stalled(self.trials.values()), min(self.measured // 3, _MOST_LEADERS)
+            stalled, leaders = self.stalled(), min(self.measured // 3, _MOST_LEADERS)
             if self._can_play_off and (stalled or leaders > finalists):
                 self._play_off(stalled, [r for r in self.trials.values() if r not in stalled], leaders, deadline)
             deadline += _GRACE_SECONDS

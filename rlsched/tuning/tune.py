@@ -27,7 +27,6 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
-from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers, working_on
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate, Extensions
@@ -142,6 +141,7 @@ def tune(
         "measured": session.measured,
         "failed": sum(session.failures().values()) if trials else 0,
         "failures": dict(session.failures()) if trials else {},
+        "stalled": len(session.stalled()),
         "latency": latency,
         "tune_seconds": time.monotonic() - began,
         "moves": choices,
@@ -163,8 +163,7 @@ def _noting_the_best(session: Session) -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         best = "".join(f", the best at {duration(record.latency or 0)}" for record in session.ranked()[:1])
-        stored = sum(not isinstance(record.latency, Stalled) for record in session.trials.values())
-        interrupt.add_note(f"{stored} trials are stored{best}")
+        interrupt.add_note(f"{len(session.trials) - len(session.stalled())} trials are stored{best}")
         raise
 
 
