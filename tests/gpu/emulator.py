@@ -15,6 +15,7 @@ import numpy as np
 from rlsched import backends
 from rlsched.backends.cuda.copies import PRELUDE
 from rlsched.ir.reference import evaluate
+from rlsched.measure.check import mismatch, scale_of
 from rlsched.space.postprocs.verify import verify_cuda
 from rlsched.targets import resolve
 
@@ -119,11 +120,8 @@ def check_artifact(artifact, workload, inputs=None):
     for order, outputs in zip(ORDERS, results, strict=True):
         for actual, wanted in zip(outputs, expected, strict=True):
             # Inputs are of order one, so a lone output that cancels to nearly zero is not held to its own size.
-            tolerance = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1) * (actual.dtype.kind == "f")
-            wrong = ~np.isclose(actual, wanted, rtol=0, atol=tolerance, equal_nan=True)
-            if wrong.any():
-                found = f"{actual[wrong][:4]} for {wanted[wrong][:4]}"
-                raise EmulationError(f"wrong result in {order} order, at {wrong.sum()} of {wrong.size}: {found}")
+            if wrong := mismatch(actual, wanted, max(0.1, scale_of(wanted))):
+                raise EmulationError(f"wrong result in {order} order: {wrong}")
     if any(a.tobytes() != b.tobytes() for a, b in zip(*results, strict=True)):
         raise EmulationError("the result depends on the order of the threads")
     return results[0]

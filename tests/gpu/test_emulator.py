@@ -28,8 +28,8 @@ def run_edited(schedule, old, new, occurrence=0):
         ("__syncthreads();", "__syncthreads(); in0_copy[tx + 9000] = 0;", "out of bounds"),
         ("__syncthreads();", "__syncthreads(); out0[0] = ((const float4*)&in0[1])->x;", "misaligned"),
         ("__syncthreads();", "__syncthreads(); ((float*)in0)[0] = 1;", "changed an input"),
-        ("__syncthreads();", "__syncthreads(); if (tx == 63) return;", r"wrong result.*\[nan\]"),
-        ("in0_copy[tx] =", "if (tx != 7) in0_copy[tx] =", r"wrong result.*\[nan\]"),
+        ("__syncthreads();", "__syncthreads(); if (tx == 63) return;", "wrong result.* is nan"),
+        ("in0_copy[tx] =", "if (tx != 7) in0_copy[tx] =", "wrong result.* is nan"),
     ],
 )
 def test_catches(old, new, report):

@@ -196,6 +196,18 @@ def test_a_capture_that_forbids_allocating_takes_the_callers_memory_without_a_wa
     assert (arrays[2] == 3).all()
 
 
+def test_a_launcher_keeps_the_folded_buffers_that_it_was_made_with(cupy):
+    x, w, y = (cupy.asarray(np.full(1024, value, np.float32)) for value in (1, 2, 0))
+    executable, addresses = backends.load(PACKED, GPU), [array.data.ptr for array in (x, w, y)]
+    executable.setup(addresses)
+    launch = executable.launcher(allocate=None)
+    w[:] = 5
+    executable.setup(addresses)
+    executable.setup(addresses)
+    launch(0, addresses)
+    assert (y == 3).all()
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_replay_sees_new_constants_and_outlives_its_kernel(cupy, is_warm):
     kernel, stream = Kernel(Schedule.of(ADD), GPU, PACKED, None), cupy.cuda.Stream(non_blocking=True).use()

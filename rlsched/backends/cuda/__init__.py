@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,15 @@ def is_capturing() -> bool:
     return cupy.cuda.get_current_stream().is_capturing()
 
 
+class _Handle(NamedTuple):
+    """A stream as the protocol that CUDA's Python libraries share."""
+
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
 class Executable:
     """A loaded artifact. Both methods take the addresses of the inputs and then the outputs.
 
@@ -72,11 +81,13 @@ class Executable:
             block.memset_async(0xFF, nbytes, self._cupy.cuda.get_current_stream())
         return [(block.ptr, block) for block in blocks]
 
-    def _launch(self, is_setup: bool, addresses: Sequence[int], memory: list[tuple[int, Any]]) -> None:
+    def _launch(
+        self, is_setup: bool, addresses: Sequence[int], memory: list[tuple[int, Any]], stream: Any = None
+    ) -> None:
         """`memory` is the folded buffers and then the scratch."""
         pointers = [*addresses, *[address for address, _ in memory]]
         for function, grid, block, shared_bytes, arguments in self._launches[is_setup]:
-            function(grid, block, tuple([np.uint64(pointers[n]) for n in arguments]), shared_mem=shared_bytes)
+            function(grid, block, tuple([np.uint64(pointers[n]) for n in arguments]), shared_bytes, stream)
 
     def setup(self, addresses: Sequence[int]) -> None:
         if self._artifact.folded and not is_capturing():
@@ -105,6 +116,22 @@ class Executable:
         memory = self._allocate(self._artifact.folded + self._artifact.scratch)
         self._launch(True, addresses, memory)
         self._launch(False, addresses, memory)
+
+    def launcher(self, allocate: Allocator) -> Callable[[int, Sequence[int]], None]:
+        """A quicker `run`, which takes a stream's handle first and keeps the present folded buffers.
+
+        The executable's device must be the current one, and the stream must not be capturing.
+        """
+        folded, sizes = self._folded, self._artifact.scratch
+
+        @functools.lru_cache(maxsize=64)
+        def stream_of(handle: int) -> Any:
+            return self._cupy.cuda.Stream.from_external(_Handle(handle))
+
+        def launch(handle: int, addresses: Sequence[int]) -> None:
+            self._launch(False, addresses, [*folded, *map(allocate, sizes)], stream_of(handle))
+
+        return launch
 
     def for_timing(self, addresses: Sequence[int]) -> Callable[[], None]:
         """A call that launches what `run` does outside a graph, even when captured. It must outlive that graph."""

@@ -15,7 +15,6 @@ import types
 import weakref
 
 import numpy as np
-from numpy import abs, argmin, isfinite, isnan, where  # noqa: F401
 
 __version__ = "0.fake"
 SIZE = 1024
@@ -87,7 +86,7 @@ class Function:
         assert attribute == 8, "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"
         self._most_shared = nbytes
 
-    def __call__(self, grid, block, args, shared_mem=0):
+    def __call__(self, grid, block, args, shared_mem=0, stream=None):
         assert type(grid) is type(block) is tuple
         assert all(type(pointer) is np.uint64 for pointer in args), "CuPy passes anything else by its own type"
         if shared_mem > self._most_shared or math.prod(block) > 1024:
@@ -153,6 +152,12 @@ class Device(contextlib.nullcontext):
 class Stream:
     def __init__(self, non_blocking=False):
         self._can_capture, self.ptr = non_blocking, id(self)
+
+    @staticmethod
+    def from_external(other):
+        stream = Stream()
+        _, stream.ptr = other.__cuda_stream__()
+        return stream
 
     def use(self):
         _state.stream = self
