@@ -34,7 +34,7 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self._saved: dict[int, tuple[Any, dict[Any, Any], bool]] = {}
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        for item, in_model in _reachable(fn, through_code=True):
+        for item, in_model in reachable(fn, through_code=True):
             if isinstance(item, torch.Tensor):
                 self.tensors.append(item)
             elif isinstance(item, _CONTAINERS) and (in_model or id(item) not in self._saved):
@@ -64,7 +64,7 @@ class Snapshot:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [item for item, _ in _reachable(value, through_code=False) if isinstance(item, torch.Tensor)]
+    return [item for item, _ in reachable(value, through_code=False) if isinstance(item, torch.Tensor)]
 
 
 def _slots(holder: Any) -> dict[Any, Any]:
@@ -94,7 +94,7 @@ def _put_back(holder: Any, saved: dict[Any, Any], changes: list[Change]) -> None
         (holder.update if isinstance(holder, set) else holder.extend)(saved.values())
 
 
-def _reachable(root: Any, through_code: bool) -> Iterator[tuple[Any, bool]]:
+def reachable(root: Any, through_code: bool) -> Iterator[tuple[Any, bool]]:
     """Each object, and whether it is part of a model: of a Module, or of the object that is called."""
     waiting, seen = [(root, True), (getattr(root, "__self__", None), True)], {}
     while waiting:
