@@ -105,6 +105,7 @@ def _folded(g, m, n):
 
 
 def _shuffled(g, m, n):
+    m, n = max(m, 3), max(n, 2)  # Any smaller, and a shifted index would always be outside.
     x = g.input((m, n))
     return g.workload(
         g.compute((m, n), lambda i, j: select(j < i, x[m - 1 - i, (j - 5) % n], -x[(i - 2) // 3, j + 1] - (j - 7) // 4))
