@@ -23,6 +23,7 @@ from timing import geometric_mean, own_core, side_by_side
 
 import rlsched
 from rlsched import backends
+from rlsched.tuning.model.bindings import Bindings
 
 MODELS = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
@@ -96,6 +97,15 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
     native: list[float] = []
     chain = backends.chain
     backends.chain = lambda *given: lambda bases, run=chain(*given): native.append(timed(lambda: run(bases)))  # noqa: B008
+    watching: list[float] = []
+    current = Bindings.current
+
+    def timed_watch(*given: Any) -> Any:
+        start, binding = time.perf_counter(), current(*given)
+        watching.append(time.perf_counter() - start)
+        return binding
+
+    Bindings.current = timed_watch
     model, inputs = load(name, batch)
     fast, figures = ours(model, trials), {}
     fast(*inputs)
@@ -103,8 +113,9 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
     expected = calls["eager"]()
     figures["error"] = float((fast(*inputs) - expected).abs().max() / expected.abs().max())
     native.clear()
+    watching.clear()
     whole = sum(timed(calls["rlsched"]) for _ in range(3))
-    figures["share"] = sum(native) / whole
+    figures["share"], figures["watch's share"] = sum(native) / whole, sum(watching) / whole
     if "inductor" in peers:
         torch._inductor.config.freezing = True
         frozen = torch.compile(model, dynamic=False)

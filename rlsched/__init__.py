@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rlsched.tuning.saved import load
     from rlsched.tuning.tune import tune
 
+__version__ = "0.1.0"
 __all__ = [
     "Builder",
     "Error",

@@ -58,6 +58,11 @@ def test_a_c_program_links_two_kernels_and_gets_the_result(tmp_path):
     assert [path.name for path in kernel.export(tmp_path, "other")] == ["other.h", "other.o", "other.in1.bin"]
     (tmp_path / "main.c").write_text(PROGRAM.replace(" STREAM", ""))
     check_program(tmp_path, "gcc", "-std=c11", "-Wall", "-Werror", "main.c", "layer.o", "other.o", "-fopenmp", "-lm")
+    if kernel.target.isa.startswith("avx"):
+        older = "-D__builtin_cpu_supports(name)=0"
+        subprocess.run(["gcc", older, "main.c", "layer.o", "-fopenmp", "-lm"], cwd=tmp_path, check=True)
+        ended = subprocess.run("./a.out", input=bytes(4000), cwd=tmp_path, capture_output=True)
+        assert ended.returncode and b"whose instructions this CPU lacks" in ended.stderr
 
 
 @needs_compiler

@@ -106,18 +106,23 @@ class TorchArrays:
         return torch_stream(self.device)
 
 
+def torch_allocator(device: Any) -> cuda.Allocator:
+    torch = sys.modules["torch"]
+
+    def allocate(nbytes: int) -> tuple[int, Any]:
+        block = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return block.data_ptr(), block
+
+    return allocate
+
+
 def torch_stream(where: Any) -> contextlib.ExitStack:
     """Makes the caller's stream on that device CuPy's too, and has kernels take their memory from PyTorch."""
     import cupy
 
     torch, stack = sys.modules["torch"], contextlib.ExitStack()
     device = torch.device(where)
-
-    def allocate(nbytes: int) -> tuple[int, Any]:
-        block = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        return block.data_ptr(), block
-
-    stack.callback(cuda.CALLERS_ALLOCATOR.reset, cuda.CALLERS_ALLOCATOR.set(allocate))
+    stack.callback(cuda.CALLERS_ALLOCATOR.reset, cuda.CALLERS_ALLOCATOR.set(torch_allocator(device)))
     stack.enter_context(cupy.cuda.Device(device.index))
     stack.enter_context(cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)))
     return stack

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends import cpu, cuda, export, forks
+from rlsched.backends import cuda, export, forks
 from rlsched.backends.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.shortcut import Shortcut, shortcut
@@ -111,8 +111,10 @@ class Kernel:
         with contextlib.ExitStack() as stack:
             if self._on_gpu:
                 stack.enter_context(arrays.stream())
-            # A captured graph folds the constants again at each replay.
-            if self._watched and not (self._on_gpu and cuda.is_capturing()):
+                if cuda.is_capturing():  # The graph folds the constants again at each replay.
+                    executable.run(addresses)
+                    return outputs
+            if self._watched:
                 stack.enter_context(self._lock)
                 if not (self._stamps and all(own.holds(inputs[n]) for n, own in self._stamps.items())):
                     stamps = self._stamp(inputs)
@@ -124,7 +126,7 @@ class Kernel:
                     self._stamps = stamps
             executable.run(addresses)
             is_plain = all(map(operator.is_, dense[: self._arity], given))
-            if is_plain and isinstance(arrays, TorchArrays) and isinstance(executable, cpu.Executable):
+            if is_plain and isinstance(arrays, TorchArrays):
                 self._learn_shortcut(executable, arrays, dense, bound)
         return outputs
 
@@ -138,7 +140,7 @@ class Kernel:
         return position >= self._arity and isinstance(self._bound[position - self._arity], np.ndarray)
 
     def _learn_shortcut(
-        self, executable: cpu.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
+        self, executable: backends.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
     ) -> None:
         with self._lock:
             if bound is self._bound and all(map(operator.is_, dense[self._arity :], self._adopted.get(arrays, bound))):

@@ -1,78 +1,62 @@
 """Following the Modules that a kernel was traced from, as their parameters are replaced or their settings change."""
 
-import functools
+import collections
 import io
 import itertools
 import operator
 import pickle
-import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
+from rlsched.workloads.state import reachable
 from rlsched.workloads.tracing import trace
 
-_MOST_DEPTH = 4  # of functions that lead to a Module, and of containers and objects in one of its attributes
 _MOST_ITEMS = 4096  # of one container: a larger one is data, such as a vocabulary, and would slow every call
 # Backward hooks and those of state dicts cannot change a result.
 _IRRELEVANT = {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name or "persist" in name}
-_OPAQUE = (torch.Tensor, type, types.ModuleType, types.FunctionType, types.MethodType)
 _REMEDY = "call tune again, or undo the change"
 
 
-def modules_of(function: Any, depth: int = _MOST_DEPTH) -> list[nn.Module]:
-    """The function itself if it is a Module, and else those that it is bound to, encloses or names."""
-    if isinstance(function, nn.Module):
-        return [function]
-    found = (module for part in (_parts(function) if depth else ()) for module in modules_of(part, depth - 1))
-    return list({id(module): module for module in found}.values())
+def modules_of(function: Any) -> list[nn.Module]:
+    """The Module that the function is or is bound to; or else the outermost of those that it encloses or names."""
+    if isinstance(own := getattr(function, "__self__", function), nn.Module):
+        return [own]
+    found = {id(item): item for item, _ in reachable(function, through_code=True) if isinstance(item, nn.Module)}
+    inner = {id(child) for module in found.values() for child in module.children()}
+    return [module for key, module in found.items() if key not in inner]
 
 
-def _parts(item: Any) -> Iterable[Any]:
-    match item:
-        case types.MethodType():
-            return [item.__self__] if isinstance(item.__self__, nn.Module) else [item.__self__, item.__func__]
-        case functools.partial():
-            return [item.func, *item.args, *item.keywords.values()]
-        case types.FunctionType():
-            cells = [cell.cell_contents for cell in item.__closure__ or () if cell != types.CellType()]
-            named = [item.__globals__.get(name) for name in _names(item.__code__)]
-            return [*cells, *named, *(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()]
-    return list(_contents(item) or ())
+def _test_of(modules: Sequence[nn.Module]) -> Callable[[], bool]:
+    """Whether the modules, their classes and the global hooks still hold the very objects that they do now."""
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    items = {id(item): item for item, _ in reachable((*modules, *hooks), through_code=False)}
+    for part in [item for item in items.values() if isinstance(item, nn.Module)]:
+        for name in _IRRELEVANT:
+            items.pop(id(vars(part).get(name)), None)
+    kinds = {type(item) for item in items.values() if isinstance(item, nn.Module)}
+    views: list[Collection[Any]] = [vars(kind).values() for kind in kinds if not kind.__module__.startswith("torch.")]
+    for item in items.values():
+        if isinstance(item, dict | list | set | collections.deque) and len(item) <= _MOST_ITEMS:
+            views.append(item.values() if isinstance(item, dict) else item)
+    arrays = [item for item in items.values() if isinstance(item, np.ndarray) and item.size <= _MOST_ITEMS]
+    # Most are dicts of hooks with nothing in them, which are quicker to test than to read.
+    empty, views = [view for view in views if not view], [view for view in views if view]
+    flatten, is_same = itertools.chain.from_iterable, operator.is_
+    held, values = list(flatten(views)), [array.tobytes() for array in arrays]
 
+    def is_current() -> bool:
+        now = list(flatten(views))
+        if any(empty) or len(now) != len(held) or not all(map(is_same, now, held)):
+            return False
+        return not arrays or [array.tobytes() for array in arrays] == values
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for own in code.co_consts if isinstance(own, types.CodeType) for name in _names(own)]
-    return [*code.co_names, *inner]
-
-
-def _contents(item: Any) -> Iterable[Any] | None:
-    """A live view of what a container or a plain object holds."""
-    if isinstance(item, _OPAQUE) or type(item).__module__.startswith(("rlsched.", "logging")):
-        return None
-    own = item if isinstance(item, dict | list | tuple | set) else getattr(item, "__dict__", None)
-    if own is None or len(own) > _MOST_ITEMS:
-        return None
-    return own.values() if isinstance(own, dict) else own
-
-
-def _views(modules: Sequence[nn.Module]) -> list[Iterable[Any]]:
-    hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-    views, seen = [], set()
-    waiting = [(item, 0) for item in (*modules, *hooks)]
-    for item, depth in waiting:
-        if id(item) in seen or depth > _MOST_DEPTH or (view := _contents(item)) is None:
-            continue
-        seen.add(id(item))
-        views += [] if isinstance(item, tuple) else [view]
-        if isinstance(item, nn.Module):
-            view = [value for name, value in vars(item).items() if name not in _IRRELEVANT]
-        waiting += [(part, 0 if isinstance(part, nn.Module) else depth + 1) for part in view]
-    return views
+    return is_current
 
 
 def origin_of(function: Callable[..., Any], bound: Sequence[torch.Tensor]) -> "Origin | None":
@@ -112,15 +96,8 @@ class Origin:
         return self._function
 
     def _remember(self, bound: Sequence[torch.Tensor]) -> None:
-        views, flatten, is_same = _views(self._modules), itertools.chain.from_iterable, operator.is_
-        held = list(flatten(views))
-
-        def is_current() -> bool:
-            now = list(flatten(views))
-            return len(now) == len(held) and all(map(is_same, now, held))
-
         names = {id(tensor): name for name, tensor in self._named().items()}
-        self.is_current, self._names = is_current, [names.get(id(tensor)) for tensor in bound]
+        self.is_current, self._names = _test_of(self._modules), [names.get(id(tensor)) for tensor in bound]
 
     def _named(self) -> dict[str, torch.Tensor]:
         both = nn.ModuleList(self._modules)

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
-from rlsched.cli import evaluate, export, inspect, records, train, tune
+import rlsched
+from rlsched.cli import evaluate, export, inspect, model, records, train, tune
 from rlsched.errors import Error
 
 app = typer.Typer(
@@ -15,9 +17,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (tune.tune, train.train, evaluate.evaluate, inspect.show, export.export, inspect.ops, inspect.doctor):
+_TUNING = (tune.tune, model.model, train.train, evaluate.evaluate)
+for command in (*_TUNING, inspect.show, export.export, inspect.ops, inspect.doctor):
     app.command()(command)
 app.add_typer(records.app, name="records")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rlsched {rlsched.__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,6 +8,7 @@ import typer
 
 import rlsched
 from rlsched.cli.common import Cluster, imported
+from rlsched.cli.model import model_from
 from rlsched.errors import Error
 from rlsched.tuning.progress import progress_bar
 
@@ -77,9 +78,6 @@ def train(
 
 
 def _operators(name: str) -> "list[Workload]":
-    match imported(name, "a function that returns (model, inputs)")():
-        case (model, inputs) if callable(model):
-            if found := rlsched.operators(model, inputs):
-                return found
-            raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
-    raise Error(f"{name} must return (model, inputs), where the inputs are a tuple or a dict")
+    if found := rlsched.operators(*model_from(name)):
+        return found
+    raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")

@@ -1,5 +1,8 @@
 """Weights that change on a real GPU. `make gpu-check` runs these."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -20,6 +23,11 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         return (x * self.weight.sum(0)).tanh()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_cuda_graph():
+    gc.collect()
 
 
 def close(actual, expected):
@@ -120,3 +128,42 @@ def test_a_graph_that_writes_and_is_random_is_checked_and_served():
         results.append([call(x, state) for _ in range(3)])
     close(*results)
     assert rlsched.report(fast).served == 2
+
+
+@torch.no_grad()
+def test_a_captured_graph_that_writes_a_weight():
+    model, x = Scaled(), torch.randn(32, 96, device="cuda")
+    calls = both(model, x)
+    for call in calls * 2:
+        call(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model.weight[3].add_(0.5)
+    for call in calls * 3:
+        graph.replay()
+        close(call(x), model(x))
+    assert rlsched.report(calls[1]).compared
+
+
+@torch.no_grad()
+def test_a_warm_kernel_on_another_stream_or_thread_in_a_capture_and_on_an_unaligned_view(monkeypatch):
+    model, x = Scaled(), torch.randn(32, 96, device="cuda")
+    kernel, checked = rlsched.tune(model, (x,), trials=0), []
+    kernel(x)
+    checked_call = kernel._checked_call
+    monkeypatch.setattr(kernel, "_checked_call", lambda inputs: checked.append(1) or checked_call(inputs))
+    close(kernel(x), model(x))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # On any other stream, the kernel would read `late` before it is written.
+        late = x + 1
+        close(kernel(late), model(late))
+    with ThreadPoolExecutor(1) as pool:
+        close(pool.submit(torch.no_grad()(kernel), x).result(), model(x))
+    assert not checked
+    unaligned = torch.randn(32 * 96 + 1, device="cuda")[1:].view(32, 96)
+    close(kernel(unaligned), model(unaligned))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = kernel(x)
+    graph.replay()
+    close(y, model(x))
+    assert len(checked) == 2

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import rlsched
 from rlsched.agents.inference import read_weights, shipped_weights
@@ -20,6 +21,7 @@ from rlsched.agents.runs import Run
 from rlsched.cli import main
 from rlsched.measure.records import home
 from rlsched.tuning.model.plan import Plan
+from rlsched.workloads import aten
 
 from .common import assert_same, check, compiled
 
@@ -38,24 +40,6 @@ def planned(monkeypatch):
     calls, call = [], Plan.__call__
     monkeypatch.setattr(Plan, "__call__", lambda plan, arguments: calls.append(plan) or call(plan, arguments))
     return calls
-
-
-@torch.no_grad()
-def test_changed_weights_are_packed_again(planned):
-    fast = check(model := network(), batch)
-    changes = [
-        lambda: model.load_state_dict(network().state_dict()),
-        lambda: model.load_state_dict(network().state_dict(), assign=True),
-        lambda: model[0].weight[3, 5].add_(1),
-        lambda: model[3].weight.data.mul_(2),
-        lambda: model[1].running_var.numpy().fill(4),
-        lambda: setattr(model[0].weight, "data", torch.randn(32, 8)),
-    ]
-    for change in changes:
-        change()
-        planned.clear()
-        assert_same(fast(*(inputs := batch())), model(*inputs))
-        assert planned
 
 
 def test_models_of_one_class_keep_their_own_weights_and_free_them(planned):
@@ -160,16 +144,79 @@ def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path
     np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
 
 
-def test_a_wrong_plan_is_never_used(monkeypatch):
-    call = Plan.__call__
-    monkeypatch.setattr(Plan, "__call__", lambda *arguments: tuple(y + 1 for y in call(*arguments)))
-    fast, x = compiled(torch.nn.Softmax(1)), torch.randn(3, 4)
+_LIBRARY = torch.library.Library("rlsched_tests", "DEF")
+_LIBRARY.define("counted(Tensor x, Tensor(a!) calls) -> Tensor")
+_SEEN = []
+_LIBRARY.impl("counted", lambda x, calls: _SEEN.append(calls.add_(1)) or x * len(_SEEN) + torch.rand(()), "CPU")
+torch.library.register_fake("rlsched_tests::counted", lambda x, calls: torch.empty_like(x), lib=_LIBRARY)
+
+# In each, one kernel's result reaches the caller in another way.
+WITH_STATE = {
+    "pure": lambda x, state: x.tanh(),
+    "written": lambda x, state: state.add_(x.tanh()).shape,
+    "random": lambda x, state: torch.dropout(x.tanh(), 0.5, True) + torch.rand(4),
+    "custom": lambda x, state: torch.ops.rlsched_tests.counted(x.tanh(), state) + torch.rand(4),
+}
+
+
+@pytest.mark.parametrize("case", WITH_STATE)
+def test_the_whole_graph_is_checked_and_nothing_runs_twice(case, monkeypatch):
+    def results(function):
+        torch.manual_seed(0)
+        _SEEN.clear()
+        state = torch.zeros(3, 4)
+        return [torch.as_tensor(function(torch.randn(3, 4), state)) for _ in range(3)], state, torch.rand(1)
+
+    expected = results(WITH_STATE[case])
+    assert_same(results(fast := compiled(WITH_STATE[case])), expected)
+    assert rlsched.report(fast).served == 2
+
+    torch.compiler.reset()
+    monkeypatch.setitem(aten._RULES, "tanh", aten._RULES["sigmoid"])  # Each kernel agrees with its workload.
     with pytest.warns(match="differed from PyTorch's"):
-        assert_same([fast(x), fast(x)], [x.softmax(1)] * 2)
+        assert_same(results(fast := compiled(WITH_STATE[case])), expected)
+    assert rlsched.report(fast).served == 0
+
+
+def test_tangents_are_left_to_pytorch():
+    model, x = nn.Linear(8, 32).requires_grad_(False), torch.randn(6, 8)
+    fast, expected = check(model, batch), torch.func.jvp(model, (x,), (x,))
+    with forward_ad.dual_level():
+        assert_same(tuple(forward_ad.unpack_dual(fast(forward_ad.make_dual(x, x)))), expected)
+    inside = compiled(lambda x: torch.func.jvp(model, (x,), (x,)))
+    with pytest.warns(match="forward-mode"):
+        assert_same([inside(x), inside(x)], [expected] * 2)
+
+
+def test_an_offset_from_the_start_of_a_storage():
+    def function(x):
+        return x.as_strided((2, 3), (3, 1), 5).exp()
+
+    fast, whole = compiled(function), torch.randn(20)
+    with pytest.warns(match="storage_offset"):
+        for start in (0, 0, 4):
+            assert_same(fast(whole[start : start + 12]), function(whole[start : start + 12]))
+
+
+def test_a_damaged_or_unwritable_cache_never_stops_a_model(monkeypatch):
+    def served():
+        torch.compiler.reset()
+        return rlsched.report(check(nn.Softmax(1), batch)).served
+
+    served()
+    (path,) = home().glob("models/*.json")
+    whole = json.loads(text := path.read_text())
+    fields = [{"trace": [["explode"]]}, {"trace": 5}, {"trials": "many"}, {"before": "1", "after": 2}]
+    for damaged in ["", text[:40], *(json.dumps(whole | {"verdict": whole["verdict"] | own}) for own in fields)]:
+        path.write_text(damaged)
+        assert served() == 2 and path.read_text() == text
+    monkeypatch.setenv("RLSCHED_HOME", str(path / "in a file"))
+    assert served() == 2
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"trails": 1}, "did you mean 'trials'"), ({"seconds": 0}, "leaves no time")]
+    ("options", "message"),
+    [({"trails": 1}, "did you mean 'trials'"), ({"seconds": 0}, "leaves no time"), ({"freeze": "no"}, "True or False")],
 )
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):

@@ -6,11 +6,9 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.autograd import forward_ad
 
 from rlsched import backends
@@ -90,7 +88,7 @@ def backend(
     module: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, **_: Any
 ) -> Callable[..., Any]:
     """Other keywords, such as `mode`, are for Inductor."""
-    chosen, graph, model = Options.of(options or {}), Graph(module, examples), calls.find() or Model()
+    chosen, graph, model = Options.of(options or {}), Graph(module, examples), calls.running() or Model()
     model.make_latest()
     frame = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None), graph.weight_shapes
     is_first = not graph.refusal and frame not in model.frames
@@ -98,12 +96,7 @@ def backend(
     return _Dispatcher(graph, chosen, model, is_first)
 
 
-def _notice(code: CodeType, new_code: CodeType) -> None:
-    """torch.compile calls this for each frame that it rewrites, even where it finds no graph for `backend`."""
-    calls.find(backend)
-
-
-register_bytecode_hook(_notice)
+calls.follow_models_of(backend)
 
 
 def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:

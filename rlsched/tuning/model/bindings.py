@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlsched.backends import Executable, forks
-from rlsched.backends.marks import address
+from rlsched.backends.marks import address, places, summary
 from rlsched.backends.weights import Stamp, stamp
 from rlsched.tuning.model.fusion import Group
 from rlsched.tuning.model.pytorch import Tensors, fold
@@ -26,6 +26,7 @@ class Binding(NamedTuple):
     owners: tuple[int, ...] = ()  # the weights' ids
     alarms: Sequence[Any] = ()
     compared_bytes: int = 0
+    summary: object = None  # of the watched weights, when they were last found unchanged
 
 
 class Bindings(dict[tuple[int, ...], Binding]):
@@ -53,9 +54,13 @@ class Bindings(dict[tuple[int, ...], Binding]):
     def current(self, tensors: Tensors, link: Linker) -> Binding:
         """Only what depends on a weight that has changed is made again."""
         with self._lock:
+            now = summary([tensors[value] for value in self._watched])
             if (old := self.get(key := self._key(tensors))) is None:
                 changed, old = self._watched, Binding({}, {}, {})
+            elif now and now == old.summary:
+                return old
             elif not (changed := [value for value, own in old.stamps.items() if not own.holds(tensors[value])]):
+                self[key] = old._replace(summary=now)
                 return old
             # The outdated copies are freed before the new are made, also if the same tensors have moved.
             owners, old = tuple(id(tensors[value]) for value in self._weights), self._without(old, changed)
@@ -71,7 +76,7 @@ class Bindings(dict[tuple[int, ...], Binding]):
             return new
 
     def _key(self, tensors: Tensors) -> tuple[int, ...]:
-        return tuple([address(tensors[value]) for value in self._weights])
+        return places([tensors[value] for value in self._weights])
 
     def _without(self, binding: Binding, changed: Collection[Value]) -> Binding:
         outdated = set(changed)
@@ -93,8 +98,8 @@ class Bindings(dict[tuple[int, ...], Binding]):
         executables = dict(kept.executables)
         for group in (group for group in self._executables if group not in executables):
             executables[group] = copy.copy(self._executables[group])  # It shares the code, and packs for itself.
-            places = [addresses[v] + start * v.dtype.itemsize if v.is_constant else 0 for v, start in group.arguments]
-            executables[group].setup(places)
+            given = [addresses[v] + start * v.dtype.itemsize if v.is_constant else 0 for v, start in group.arguments]
+            executables[group].setup(given)
         return Binding({}, folded, executables, link(executables, addresses))
 
 

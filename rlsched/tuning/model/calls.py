@@ -1,21 +1,22 @@
 """Following the calls of each compiled model: which of them kernels serve, and what to say if few do.
 
 torch.compile shares graphs among models of one class, and makes none for some models. So a model is known by the
-context object that torch.compile made for it, which is found on the stack and has hooks around each call.
+context object that torch.compile made for it, which has hooks around each call.
 """
 
 import collections
-import contextlib
+import functools
 import inspect
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch._dynamo.eval_frame import OptimizeContext
 
 from rlsched.backends.origin import modules_of
 from rlsched.errors import Error
@@ -48,14 +49,13 @@ class _Call:
 class Model:
     """What the graphs of one `torch.compile` share."""
 
-    def __init__(self) -> None:
-        self.report = Report()
+    def __init__(self, function: Any = None) -> None:
+        self.report, self._uncalled = Report(), function
         self.frames: set[Any] = set()
         self._summaries: dict[Summary, int] = {}  # each with the bytes of weights that its plan compares
         self._remedies: dict[str, str] = {}
         self._warned: set[str] = set()
         self._why_mostly_left: str | None = None
-        self.make_latest()
 
     def make_latest(self) -> None:
         _latest[:] = [self.report]
@@ -87,15 +87,21 @@ class Model:
             self._summaries[summary] = nbytes
             self.report.compared = max(self._summaries.values())
 
-    def enter(self, modules: Sequence[nn.Module] | None = None) -> Callable[[], None]:
+    def enter(self) -> Callable[[], None]:
         """Begin a call. The result ends it."""
-        outer, handled = getattr(_THREAD, "call", None), sys.exception()
+        outer, handled, modules = getattr(_THREAD, "call", None), sys.exception(), None
+        function, self._uncalled = self._uncalled, None
+        if function is not None:
+            _BY_MODULE.update(dict.fromkeys(modules := modules_of(function), self))
+            self.make_latest()
         _THREAD.call = call = _Call(self, modules)
 
         def leave() -> None:
             _THREAD.call = outer
             if sys.exception() is handled:
                 self._judge(call)
+            elif function is not None:
+                self._uncalled = function
 
         return leave
 
@@ -122,10 +128,13 @@ class Model:
         for size, use in call.uses.values():
             if use is not None:
                 sizes[use] += size
+        parts = [part for module in call.modules or () for part in module.modules()]
+        elsewhere = [part for part in parts if set(_models_of(part)) - {self}]
+        seen = {*call.uses, *(id(own) for part in elsewhere for own in part.parameters())}
         for module in call.modules or ():
-            self.report.outside += _unseen(module, type(module).__name__, call.uses)
+            self.report.outside += _unseen(module, type(module).__name__, seen)
         unseen = {id(own): _size(own) for module in call.modules or () for own in module.parameters()}
-        sizes[_OUTSIDE.format(", ".join(self.report.outside[:3]))] = sum(unseen[n] for n in unseen.keys() - call.uses)
+        sizes[_OUTSIDE.format(", ".join(self.report.outside[:3]))] = sum(unseen[n] for n in unseen.keys() - seen)
         if not call.graphs:
             return _NO_GRAPH
         if sizes.pop("", 0) >= sizes.total():
@@ -138,38 +147,36 @@ def _size(weight: Any) -> int:
     return weight.numel() if not nn.parameter.is_lazy(weight) and weight.dim() > 1 else 0
 
 
-def _unseen(module: nn.Module, name: str, seen: Mapping[int, Any]) -> list[str]:
+def _unseen(module: nn.Module, name: str, seen: set[int]) -> list[str]:
     """The largest submodules of which no graph has a weight."""
-    if (own := [id(weight) for weight in module.parameters() if _size(weight)]) and seen.keys().isdisjoint(own):
+    if (own := [id(weight) for weight in module.parameters() if _size(weight)]) and seen.isdisjoint(own):
         return [name]
     return [found for part, child in module.named_children() for found in _unseen(child, f"{name}.{part}", seen)]
 
 
 def running() -> Model | None:
     """The model that this thread is in a call of."""
-    return call.model if (call := getattr(_THREAD, "call", None)) else find()
+    return call.model if (call := getattr(_THREAD, "call", None)) else None
 
 
-def find(backend: Any = None) -> Model | None:
-    """The same, from the stack. With a `backend`, only a model that was compiled with it."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "compile_wrapper" and "cleanups" in frame.f_locals):
-        frame = frame.f_back
-    if frame is None:
-        return None
-    context = frame.f_locals["self"]
-    if "rlsched" not in vars(context):
+def follow_models_of(backend: Callable[..., Any]) -> None:
+    """Give each later `torch.compile` with this back end a `Model`, which is told of every call.
+
+    torch.compile offers a back end no hook for that, so the method that wraps a function is extended.
+    """
+    wrap = OptimizeContext.__call__
+
+    @functools.wraps(wrap)
+    def wrap_and_follow(context: Any, function: Any) -> Any:
         compiler = context.callback
         while hasattr(compiler, "_torchdynamo_orig_backend"):
             compiler = compiler._torchdynamo_orig_backend
-        if backend and getattr(compiler, "compiler_fn", compiler) is not backend:
-            return None
-        if vars(context).setdefault("rlsched", model := Model()) is model:
-            modules = modules_of(frame.f_locals["fn"])
-            _BY_MODULE.update(dict.fromkeys(modules, model))
-            frame.f_locals["cleanups"].append(model.enter(modules))
-            context.enter_exit_hooks.append(model.enter)
-    return vars(context)["rlsched"]
+        if getattr(compiler, "compiler_fn", compiler) is backend and "rlsched" not in vars(context):
+            context.rlsched = Model(function)
+            context.enter_exit_hooks.append(context.rlsched.enter)
+        return wrap(context, function)
+
+    OptimizeContext.__call__ = wrap_and_follow  # type: ignore[method-assign, assignment]
 
 
 def report(model: Any = None) -> Report:
@@ -183,21 +190,21 @@ def report(model: Any = None) -> Report:
             raise Error('no model has been compiled; call the result of torch.compile(model, backend="rlsched") first')
         return _latest[0]
     parts = list(model.modules()) if isinstance(model, nn.Module) else []
-    wrappers = [model, *(own for part in parts for own in vars(part).values())]
-    contexts = [context for wrapper in wrappers if (context := _context_of(wrapper))]
-    models = [vars(own)["rlsched"] for own in contexts if "rlsched" in vars(own)]
-    models = list(dict.fromkeys(models or [_BY_MODULE[part] for part in parts if part in _BY_MODULE]))
-    if not (models or contexts):
+    models = [own for part in parts or [model] for own in _models_of(part)]
+    if not (models := list(dict.fromkeys(models or [_BY_MODULE[part] for part in parts if part in _BY_MODULE]))):
         raise Error(
-            f"this {type(model).__name__} has not been compiled; "
+            f"this {type(model).__name__} has not been compiled with rlsched; "
             'give the result of torch.compile(model, backend="rlsched"), or the module whose forward it replaced'
         )
     return models[0].report if len(models) == 1 else merged([own.report for own in models])
 
 
-def _context_of(compiled: Any) -> Any:
-    function = getattr(compiled, "__func__", compiled) if inspect.ismethod(compiled) else compiled
-    if inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper":
-        with contextlib.suppress(ValueError):
-            return (function.__closure__ or ())[function.__code__.co_freevars.index("self")].cell_contents
-    return None
+def _models_of(item: Any) -> list[Model]:
+    """That of a compiled function, or those of a module's compiled methods."""
+    found = []
+    for own in vars(item).values() if isinstance(item, nn.Module) else [item]:
+        function = own.__func__ if inspect.ismethod(own) else own
+        if inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper":
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            found.append(getattr(cells["self"].cell_contents, "rlsched", None))
+    return list(filter(None, found))
