@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rlsched
-from rlsched.cli.common import Cluster, imported
+from rlsched.cli.common import Cluster
 from rlsched.cli.model import model_from
 from rlsched.errors import Error
 from rlsched.tuning.progress import progress_bar

@@ -102,8 +102,8 @@ class Report:
         lines += [f"in no graph, so unused or run by PyTorch: {', '.join(self.outside)}"] * bool(self.outside)
         if self.compared:
             lines.append(
-                f"{self.compared / 1e6:.3g} MB of weights are read again at each call, as a view of them or a CUDA graph is "
-                "alive, or torch does not own their memory; drop the views, or set the option freeze"
+                f"{self.compared / 1e6:.3g} MB of weights are read again at each call, as a view of them or a CUDA "
+                "graph is alive, or torch does not own their memory; drop the views, or set the option freeze"
             )
         lines.append(f"{self.served} of {self.served + self.missed.total()} calls of graphs ran in kernels")
         lines += [f"missed: {count} x {why}" for why, count in self.missed.most_common()]
