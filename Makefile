@@ -28,12 +28,12 @@ pytest: install
 	$(BIN)/pytest -q
 
 fuzz: install
-	$(BIN)/python -m tests.compiler.fuzz --count 22000
-	$(BIN)/python -m tests.gpu.fuzz --count 2000
-	$(BIN)/python -m tests.model.fuzz --count 300
+	$(BIN)/python -m tests.backends.cpu.fuzz --count 22000
+	$(BIN)/python -m tests.backends.cuda.fuzz --count 2000
+	$(BIN)/python -m tests.graph.fuzz --count 300
 
 endurance: $(VENV)/bench-installed
-	$(BIN)/python tests/kills.py --count 100
+	$(BIN)/python tests/measure/kills.py --count 100
 	$(BIN)/python benchmarks/endurance.py
 
 # Learns the package's CPU policy from the records in policy/. It resumes.
@@ -71,7 +71,7 @@ bench-targets: install
 GPU_DEPS := build/gpu-deps
 gpu-deps:
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target $(GPU_DEPS) \
-		gymnasium farama-notifications platformdirs threadpoolctl
+		gymnasium farama-notifications lazy-loader platformdirs threadpoolctl
 
 # These install nothing and need no network. Each stage can be run alone, is stopped short of eight minutes, and leaves
 # its figures in $(RESULTS). One that fails does not stop the others.
@@ -89,12 +89,12 @@ gpu-check:
 
 gpu-ready:
 	mkdir -p $(RESULTS)
-	$(GPU_RUN) 90 $(PYTHON) -c 'import pytest, rlsched.agents.training' \
+	$(GPU_RUN) 90 $(PYTHON) -c 'import pytest, rlsched.agents.training.loop' \
 		|| { echo "$(PYTHON) lacks a package: install it, or see the gpu-deps target"; exit 1; }
 	$(GPU_RUN) 90 $(PYTHON) -m rlsched tune row_sum:m=8,n=64 --target cuda --trials 0
 
 gpu-tests: gpu-ready
-	$(GPU_RUN) 420 $(PYTHON) -m pytest -q -m gpu tests/gpu/test_device.py 2>&1 | tee $(RESULTS)/tests.txt
+	$(GPU_RUN) 420 $(PYTHON) -m pytest -q -m gpu tests/backends/cuda/test_device.py 2>&1 | tee $(RESULTS)/tests.txt
 
 # Libraries probe the driver with calls that may fail, and those are no fault of a kernel. The sanitizer follows one
 # process, so it is given the interpreter itself and no wrapper script.
@@ -102,7 +102,7 @@ gpu-sanitize: gpu-ready
 	for tool in memcheck racecheck; do \
 		$(GPU_RUN) 200 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --launch-timeout 0 \
 			--target-processes application-only "$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
-			-m pytest -q tests/gpu/test_device.py -k stay_inside || exit 1; \
+			-m pytest -q tests/backends/cuda/test_device.py -k stay_inside || exit 1; \
 	done 2>&1 | tee $(RESULTS)/sanitize.txt
 	test "$$(grep -c '^=========.* SUMMARY' $(RESULTS)/sanitize.txt)" = 2
 

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from rlsched.agents.search import GuidedSearch, RandomSearch, search
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, search
 from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
+from rlsched.measure.node import Station
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session
-from rlsched.measure.station import Station
 from rlsched.tuning.tune import load_guide
 from rlsched.workloads.specs import parse_spec
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from cluster.nodes import cluster_of, run_isolated
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.measure.cluster.nodes import cluster_of, run_isolated
 
 TRIALS = 256
 

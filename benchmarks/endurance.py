@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from rlsched.agents.search import RandomSearch
+from rlsched.agents.search.strategies import RandomSearch
 from rlsched.envs.state import State
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session, setting_of

@@ -23,7 +23,7 @@ from timing import geometric_mean, own_core, side_by_side
 
 import rlsched
 from rlsched import backends
-from rlsched.tuning.model.bindings import Bindings
+from rlsched.graph.bindings import Bindings
 
 MODELS = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),

@@ -20,8 +20,8 @@ import torch
 from eager import Function, eager
 
 import rlsched
-from rlsched.agents.guide import Guide
-from rlsched.agents.search import GuidedSearch
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.strategies import GuidedSearch
 from rlsched.workloads.suites import RACE
 
 # Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest. So they go first.

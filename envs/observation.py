@@ -6,8 +6,8 @@ from math import log2, prod
 
 import numpy as np
 
-from rlsched.envs.analysis import SUMMARY_FEATURES, analysis_of
-from rlsched.envs.memory import digits, footprint, is_scratch, storages, streams
+from rlsched.cost.analysis import SUMMARY_FEATURES, analysis_of
+from rlsched.cost.memory import digits, footprint, is_scratch, storages, streams
 from rlsched.envs.state import DECIDE, PRIMITIVE, STOP, Move, State, without_collection
 from rlsched.ir.buffer import Buffer
 from rlsched.schedule.state import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest

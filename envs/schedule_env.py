@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from rlsched import backends, targets
-from rlsched.envs.analysis import analysis_of
+from rlsched.cost.analysis import analysis_of
 from rlsched.envs.observation import BOUND, IS_PAGE, SHAPES, TABLE, Observation, observe
 from rlsched.envs.state import DECIDE, STOP, Move, State
 from rlsched.errors import Error, suggest

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from rlsched import Builder, Error, Runner
-from rlsched.agents.guide import Guide
-from rlsched.agents.inference import Trained, read_weights
-from rlsched.agents.search import GuidedSearch, RandomSearch, sample
+from rlsched.agents.models.inference import Trained, read_weights
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, sample
 from rlsched.envs.state import State
 from rlsched.ir.workload import Workload
 from rlsched.measure.records import Records
@@ -33,7 +33,7 @@ _BUILD_SECONDS = 8  # A kernel that takes longer to compile costs the time of do
 @functools.cache
 def _tools(folder: Path) -> tuple[Builder, Runner, Guide]:
     path = folder / "weights.safetensors"
-    guide = Trained("the run's policy", weights) if path.exists() and (weights := read_weights(path)) else Guide()
+    guide = Trained("the run's policy", read_weights(path)) if path.exists() else Guide()
     return Builder(workers=1, timeout=_BUILD_SECONDS), Runner(), guide
 
 
@@ -72,7 +72,7 @@ def collect(folder: Path, workloads: Sequence[Workload], minutes: float, batches
 
 def collect_into(folder: Path, minutes: float, batches: int = 4) -> None:
     """A new run gets the suite "gpu"."""
-    from rlsched.agents.runs import Run  # It imports torch, which the searches do without.
+    from rlsched.agents.training.runs import Run  # It imports torch, which the searches do without.
 
     target = resolve("cuda")
     if Run.exists(folder):

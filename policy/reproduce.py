@@ -16,10 +16,10 @@ import torch
 from collect_gpu import collect_into
 
 import rlsched
-from rlsched.agents.agent import Agent, one_thread
-from rlsched.agents.inference import shipped_weights
-from rlsched.agents.learner import Learner, Task
-from rlsched.agents.runs import Run
+from rlsched.agents.models.agent import Agent, one_thread
+from rlsched.agents.models.inference import shipped_weights
+from rlsched.agents.training.learner import Learner, Task
+from rlsched.agents.training.runs import Run
 from rlsched.targets import CpuTarget, resolve
 
 FIT_EPOCHS, IMITATION_EPOCHS = 30, 12

@@ -2,11 +2,11 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 # One trains for minutes, and the other downloads a model.
 EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.stem not in ("demo", "hugging_face"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,15 +7,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 import rlsched
-from rlsched.agents.agent import Agent
-from rlsched.agents.runs import Run
+from rlsched.agents.models.agent import Agent
+from rlsched.agents.training.runs import Run
+from rlsched.graph import cache
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.schedule import replay
-from rlsched.tuning.model import verdicts
 from rlsched.workloads.specs import parse_spec
 
 FORMATS = Path(__file__).parent / "data" / "formats"
@@ -51,17 +50,15 @@ def test_a_training_run_of_version_1(tmp_path):
     assert run.weights.exists()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_weights_predict_what_they_did(tmp_path, version):
-    """Their values are a pattern, so that the files are small. The features after the 36th have no weight in either."""
-    packed = (FORMATS / f"weights-{version}.safetensors.xz").read_bytes()
-    (path := tmp_path / "weights").write_bytes(lzma.decompress(packed))
-    agent, nest = Agent("released"), SimpleNamespace(features=[[*np.linspace(-8, 8, 36), 1, 2, 3]], seconds=[1e-3])
-    assert agent.load(path)
+def test_weights_of_features_2_predict_what_they_did(tmp_path):
+    """Their values are a pattern, so that the file is small. The features after the 36th have no weight."""
+    (path := tmp_path / "weights").write_bytes(lzma.decompress((FORMATS / "weights-2.safetensors.xz").read_bytes()))
+    nest = SimpleNamespace(features=[[*np.linspace(-8, 8, 36), 1, 2, 3, *[0] * 23]], seconds=[1e-3])
+    (agent := Agent("released")).load(path)
     np.testing.assert_allclose(agent.predict([nest]), [[-6.8425727], [0.25328583]], rtol=1e-4)
 
 
 def test_a_verdict_of_version_1():
-    verdict = verdicts.read(FORMATS / "verdict-1.json")
+    verdict = cache.read(FORMATS / "verdict-1.json")
     assert verdict.covers(16, 60) and not verdict.covers(17, None) and "measured faster" in verdict.reason
     assert "for j.1 in vector(4)" in str(replay(parse_spec("matmul:m=8,n=8,k=8"), verdict.trace))

@@ -15,8 +15,8 @@ from rlsched.errors import Error, suggest
 from rlsched.files import check_overwrite, read_versioned, sole_writer, starts_with, write_whole
 
 if TYPE_CHECKING:
+    from rlsched.evaluation.comparison import Method
     from rlsched.targets import Target
-    from rlsched.tuning.comparison import Method
 
 FORMAT = "rlsched evaluation"
 FORMAT_VERSION = 1
@@ -41,9 +41,9 @@ def evaluate(
 ) -> None:
     """Compare search methods, your own too, by the speed that they reach against trials and against seconds."""
     from rlsched import backends, targets
-    from rlsched.agents.guide import Guide
-    from rlsched.agents.runs import open_for
-    from rlsched.tuning import comparison, curves
+    from rlsched.agents.search.guide import Guide
+    from rlsched.agents.training.runs import open_for
+    from rlsched.evaluation import comparison, curves
     from rlsched.tuning.tune import load_guide
     from rlsched.workloads import suites
     from rlsched.workloads.specs import parse_spec, read_specs
@@ -96,7 +96,7 @@ def _results(path: Path) -> dict[str, Any] | None:
 
 
 def _method(name: str, built_in: "dict[str, Callable[[], Method]]", target: "Target") -> "Method":
-    from rlsched.agents.search import GuidedSearch
+    from rlsched.agents.search.strategies import GuidedSearch
     from rlsched.tuning.tune import load_guide
 
     if name in built_in:

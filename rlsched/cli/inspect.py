@@ -44,7 +44,7 @@ def show(
 
 def ops() -> None:
     """List the operators that spec strings can name, with an example of each."""
-    from rlsched.workloads.specs import OPERATORS
+    from rlsched.workloads.operators import OPERATORS
 
     for name, operator in OPERATORS.items():
         print(f"{name}: {operator.summary}\n    {operator.example}")

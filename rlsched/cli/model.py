@@ -45,7 +45,7 @@ def model(
     """Tune a whole model with torch.compile, and print its report and its speed beside PyTorch's."""
     import torch
 
-    from rlsched.tuning.model.backend import Options, backend
+    from rlsched.graph.backend import Options, backend
 
     options: dict[str, Any] = {"trials": trials, "seconds": seconds, "policy": policy, "target": target}
     Options.of(options)

@@ -13,7 +13,7 @@ from rlsched.errors import Error
 from rlsched.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
-    from rlsched.agents.runs import Run
+    from rlsched.agents.training.runs import Run
     from rlsched.ir.workload import Workload
 
 _SHOWN = {

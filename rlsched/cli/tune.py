@@ -30,7 +30,7 @@ def tune(
     if save and not save.expanduser().parent.is_dir():
         raise Error(f"cannot write {save}: there is no folder {save.parent}; make it, or save elsewhere")
     if save:
-        from rlsched.backends.kernel import FORMAT
+        from rlsched.runtime.kernel import FORMAT
 
         check_versioned_overwrite(save.expanduser(), FORMAT)  # Now, and not after a long search.
     try:

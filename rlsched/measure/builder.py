@@ -11,8 +11,8 @@ from rlsched.backends.artifact import Artifact
 from rlsched.errors import Error
 from rlsched.lower import Pass
 from rlsched.measure.fingerprint import fingerprint
+from rlsched.measure.locks import one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import Failure, Worker, check_options, run_all
-from rlsched.measure.turns import one_thread_at_a_time, sharing_the_cpu
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 from rlsched.targets.threads import process_count

@@ -20,9 +20,9 @@ from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
 from rlsched.measure.builder import Builder, Constants
+from rlsched.measure.node import Station
 from rlsched.measure.pool import Failure
 from rlsched.measure.runner import Runner
-from rlsched.measure.station import Station
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 

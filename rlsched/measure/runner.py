@@ -16,10 +16,10 @@ from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
 from rlsched.ir.workload import Workload
 from rlsched.measure.check import Bench, inputs_and_answers
+from rlsched.measure.locks import one_thread_at_a_time, sharing_the_cpu, turn_on
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
 from rlsched.measure.stalls import median
 from rlsched.measure.timers import CpuTimer, CudaTimer
-from rlsched.measure.turns import one_thread_at_a_time, sharing_the_cpu, turn_on
 from rlsched.targets import CpuTarget, Target
 
 AllocateHook = Callable[[Workload], Sequence[np.ndarray]]
@@ -281,6 +281,9 @@ class Runner:
                         return failure, None
                 worker.send(*request)
                 return None, self._answer(worker, timeout)
+
+    def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
+        """These, and no others, are about to be run. A runner with several devices starts on them all."""
 
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
         return self._ask(workload, target, self.timeout, "measure", artifact, None, times=False)

@@ -15,15 +15,15 @@ from rlsched.backends.artifact import CODEGEN_VERSIONS, Artifact
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass, steps
-from rlsched.measure import playoff
+from rlsched.measure import retiming
 from rlsched.measure.builder import Builder, Constants
 from rlsched.measure.fingerprint import fingerprint
+from rlsched.measure.locks import one_thread_at_a_time
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Finder, Record, Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.stalls import Stalled
 from rlsched.measure.trials import Trials
-from rlsched.measure.turns import one_thread_at_a_time
 from rlsched.measure.workers import check_workers, shared_workers
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
@@ -112,14 +112,14 @@ class Session:
 
     def best(self) -> Record | None:
         """Whoever found it: the winner of the latest final, or else the fastest."""
-        return playoff.best(self.ranked() + self.others())
+        return retiming.best(self.ranked() + self.others())
 
     def failures(self) -> collections.Counter[str]:
         return collections.Counter(record.failure.kind for record in self.trials.values() if record.failure)
 
     def stalled(self) -> list[Record]:
         """The trials that have had no steady timing, and so are not stored."""
-        return playoff.stalled(self.trials.values())
+        return retiming.stalled(self.trials.values())
 
     def measure(
         self,
@@ -144,7 +144,7 @@ class Session:
             coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
             if coming and not self._has_reference(deadline):
                 return []
-            self._announce(coming, self._cutoff(has_playoff))
+            self.runner.expect(coming, self.workload, self.target, self._cutoff(has_playoff))
             results: list[Record] = []
             for schedule, choices in candidates:
                 if (record := self.known(schedule)) is None:
@@ -155,11 +155,13 @@ class Session:
                 results.append(record)
                 if record.failure and schedule in built and not record.failure.kind.startswith("build"):
                     self._has_reference(deadline)  # The worker was replaced, and has to compute it again.
-            self._announce([], 0)
+            self.runner.expect([], self.workload, self.target, 0)
             batch = list(self.trials.values())[len(earlier) :]
-            if has_playoff and playoff.contenders(batch, earlier):
+            if has_playoff and retiming.contenders(batch, earlier):
                 self._play_off(batch, earlier, _LEADERS, deadline)
-            kept = {r.code for r in (*self.ranked()[: 2 * _MOST_LEADERS], *playoff.yardsticks([*self.trials.values()]))}
+            kept = {
+                r.code for r in (*self.ranked()[: 2 * _MOST_LEADERS], *retiming.yardsticks([*self.trials.values()]))
+            }
             self._artifacts = {code: artifact for code, artifact in self._artifacts.items() if code in kept}
             return [self.trials[record.code] for record in results]
 
@@ -187,18 +189,12 @@ class Session:
             built.update(zip(rest, self._build(rest), strict=True))
         return built
 
-    def _announce(self, artifacts: Sequence[Artifact], cutoff: float) -> None:
-        """These, and no others, are about to be run. A runner with several devices starts on them all."""
-        if expect := getattr(self.runner, "expect", None):
-            expect(artifacts, self.workload, self.target, cutoff)
-
     def _cutoff(self, rough: bool) -> float:
         times = (record.latency for record in self.trials.values() if record.latency)
         return 0 if rough else _HOPELESS * min(times, default=math.inf)
 
     def _compare(self, artifacts: Sequence[Artifact], brief: bool, deadline: float) -> list[float] | Failure:
-        limit = {"seconds": deadline - time.monotonic()} if deadline < math.inf else {}
-        return self.runner.compare(artifacts, self.workload, self.target, brief, **limit)
+        return self.runner.compare(artifacts, self.workload, self.target, brief, deadline - time.monotonic())
 
     def _build(self, schedules: Sequence[Schedule]) -> list[Artifact | Failure]:
         return self.builder.build(schedules, self.target, self.passes, self.constants)
@@ -226,9 +222,9 @@ class Session:
         """Time a batch in turns with earlier kernels, and scale its times by how much those have drifted since."""
         if time.monotonic() > deadline:
             return
-        sticks = playoff.yardsticks(earlier)
-        again = list({record.code: record for record in (*sticks, *playoff.leaders(earlier, leaders))}.values())
-        new = playoff.contenders(batch, earlier)
+        sticks = retiming.yardsticks(earlier)
+        again = list({record.code: record for record in (*sticks, *retiming.leaders(earlier, leaders))}.values())
+        new = retiming.contenders(batch, earlier)
         if missing := [record for record in (*again, *new) if record.code not in self._artifacts]:
             built = self._build_until([replay(self.workload, record.trace) for record in missing], deadline)
             # The digest says that this is the very code that passed the check.
@@ -239,7 +235,7 @@ class Session:
         times = self._compare([self._artifacts[code] for code in codes], True, deadline)
         if isinstance(times, Failure) or math.inf in times:
             return
-        self._kept.revise(playoff.revised(batch, again, sticks, dict(zip(codes, times, strict=True))))
+        self._kept.revise(retiming.revised(batch, again, sticks, dict(zip(codes, times, strict=True))))
 
     def checked(self, schedule: Schedule, deadline: float = math.inf) -> Artifact | Failure:
         """Build one kernel and, where the device is at hand, check it. Nothing is timed or recorded.
@@ -278,7 +274,7 @@ class Session:
                     self._set_aside(best, built)
                     continue
                 # The search's times are lucky or unlucky by a few tenths at most.
-                entrants = playoff.finalists(self.ranked(), self.others(), finalists)
+                entrants = retiming.finalists(self.ranked(), self.others(), finalists)
                 schedules = [replay(self.workload, record.trace) for record in entrants]
                 if times := self._retime(entrants, schedules, deadline):
                     is_steady = not any(isinstance(seconds, Stalled) for seconds in times)

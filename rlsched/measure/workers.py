@@ -22,7 +22,7 @@ def shared_workers() -> tuple[Builder, Runner]:
 
 def check_workers(builder: Builder | None, runner: Runner | None) -> None:
     for given, kind in ((builder, Builder), (runner, Runner)):
-        if given is not None and not hasattr(given, "hooks"):
+        if given is not None and not isinstance(given, kind):
             raise Error(f"{given!r} is not a {kind.__name__.lower()}; give an rlsched.{kind.__name__}(...)")
 
 

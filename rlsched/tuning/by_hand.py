@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Sequence
 
 from rlsched import targets
-from rlsched.backends.kernel import Kernel
 from rlsched.errors import Error
 from rlsched.lower import Pass
 from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
+from rlsched.runtime.kernel import Kernel
 from rlsched.schedule import Schedule
 from rlsched.space.postprocs import postprocess
 from rlsched.tuning import customisation

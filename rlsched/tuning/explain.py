@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from rlsched import targets
-from rlsched.agents.guide import Guide
+from rlsched.agents.search.guide import Guide
 from rlsched.backends.cpu.roofline import Roofline
-from rlsched.backends.kernel import Kernel
 from rlsched.envs.state import DECIDE, State
 from rlsched.errors import Error
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session
+from rlsched.runtime.kernel import Kernel
 from rlsched.schedule import replay
 from rlsched.schedule.access import pattern
 from rlsched.targets import CpuTarget

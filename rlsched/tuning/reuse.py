@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rlsched.agents.evolution import EvolutionarySearch
-from rlsched.agents.guide import Guide
-from rlsched.agents.ranking import Correction
-from rlsched.agents.search import GuidedSearch, RandomSearch, Strategy
-from rlsched.envs.analysis import analyse
+from rlsched.agents.search.evolution import EvolutionarySearch
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.ranking import Correction
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy
+from rlsched.cost.analysis import analyse
 from rlsched.errors import Error
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.records import Finder, Record

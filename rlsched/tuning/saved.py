@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from rlsched import targets
-from rlsched.backends.kernel import FORMAT, FORMAT_VERSION, Kernel
 from rlsched.errors import Error
 from rlsched.files import read_versioned
+from rlsched.frontend.structure import pack
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
 from rlsched.measure.builder import Builder
 from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
+from rlsched.runtime.kernel import FORMAT, FORMAT_VERSION, Kernel
 from rlsched.schedule import replay
 from rlsched.tuning import customisation
-from rlsched.workloads.structure import pack
 
 
 def load(

@@ -10,14 +10,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from rlsched.backends.kernel import Kernel
 from rlsched.errors import Error
+from rlsched.frontend.precision import full_precision
+from rlsched.frontend.state import Snapshot
+from rlsched.frontend.structure import describe
+from rlsched.frontend.tracer import KEEPS_STATE
 from rlsched.ir.reference import evaluate
 from rlsched.measure.check import mismatch
-from rlsched.workloads.precision import full_precision
-from rlsched.workloads.state import Snapshot
-from rlsched.workloads.structure import describe
-from rlsched.workloads.tracing import KEEPS_STATE, Traced
+from rlsched.runtime.kernel import Kernel
+from rlsched.workloads.tracing import Traced
 
 Tensors = Sequence[torch.Tensor]
 

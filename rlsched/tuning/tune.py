@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlsched import backends, targets
-from rlsched.agents.evolution import EvolutionarySearch
-from rlsched.agents.guide import Guide
-from rlsched.agents.inference import Trained, read_weights, shipped_weights
-from rlsched.agents.search import GuidedSearch, RandomSearch, Strategy, search
+from rlsched.agents.models.inference import Trained, read_weights, shipped_weights
+from rlsched.agents.search.evolution import EvolutionarySearch
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy, search
 from rlsched.backends.artifact import Artifact
-from rlsched.backends.kernel import Kernel
 from rlsched.envs.state import State
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
@@ -28,6 +27,7 @@ from rlsched.measure.records import Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
 from rlsched.measure.workers import shared_workers, working_on
+from rlsched.runtime.kernel import Kernel
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate, Extensions
 from rlsched.space.decisions import Rule
@@ -233,11 +233,13 @@ def _strategy(strategy: str | Strategy, policy: str | os.PathLike[str] | None, t
 
 def load_guide(policy: str | os.PathLike[str] | None, target: Target) -> Guide:
     if policy is not None:
-        from rlsched.agents.runs import open_for  # It imports torch, which the package's own policy does without.
+        from rlsched.agents.training.runs import (
+            open_for,  # It imports torch, which the package's own policy does without.
+        )
 
         return open_for(policy, target.kind).agent()
     path = shipped_weights(target.kind)
-    return Trained("the package's policy", weights) if path.exists() and (weights := read_weights(path)) else Guide()
+    return Trained("the package's policy", read_weights(path)) if path.exists() else Guide()
 
 
 def untimed(

@@ -1,4 +1,1 @@
-"""Ways to write a workload: the operator library, spec strings, suites, and tracing from PyTorch.
-
-Only `tracing` and `aten` import torch.
-"""
+"""What users name a workload by: spec strings, families, suites and traced functions. Only `tracing` imports torch."""

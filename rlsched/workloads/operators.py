@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlsched.errors import Error
-from rlsched.workloads import convolutions, pooling, products, reductions, shapes
-from rlsched.workloads.builder import Builder, View
-from rlsched.workloads.elementwise import add, multiply, unary
+from rlsched.ops import convolutions, pooling, products, reductions, shapes
+from rlsched.ops.builder import Builder, View
+from rlsched.ops.elementwise import add, multiply, unary
 
 Build = Callable[..., View]
 

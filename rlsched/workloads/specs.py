@@ -6,10 +6,8 @@ from pathlib import Path
 
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
-from rlsched.workloads.builder import Builder
+from rlsched.ops.builder import Builder
 from rlsched.workloads.operators import CHOICES, MAY_BE_ZERO, OPERATORS, Operator
-
-__all__ = ["OPERATORS", "Operator", "parse_spec", "read_specs"]
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 

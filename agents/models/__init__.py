@@ -1,0 +1,1 @@
+"""The policy and cost model networks, and their weights."""

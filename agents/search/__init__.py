@@ -1,0 +1,1 @@
+"""Search strategies, which propose the candidates to measure."""

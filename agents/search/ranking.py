@@ -1,0 +1,101 @@
+"""Ranking unmeasured candidates: the guide's prediction, corrected by what the search has measured so far."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from rlsched.agents.search.guide import Guide
+from rlsched.cost.analysis import Analysis, analyse, analysis_of
+from rlsched.measure.session import Session
+from rlsched.schedule import Schedule, replay
+from rlsched.space import Candidate
+
+_NOISE = 0.04  # of one timing, in log seconds
+# On an unfamiliar CPU the truth can lie anywhere between a learned guide and the analytic prior. This is how far
+# towards the prior it is expected, and the spread of that.
+_LEAN, _LEAN_SPREAD = 0.3, 0.7
+_MOST_MEASURED = 300  # that the correction learns from; its cost is cubic
+_MOST_FRESH = 1200
+
+
+class Correction:
+    """A Gaussian process over what the guide gets wrong about one workload."""
+
+    def __init__(self, guide: Guide, analyses: Sequence[Analysis], measured: Sequence[float]) -> None:
+        """The first analyses are those that were measured, in log seconds."""
+        mean, doubt = guide.predict(analyses)
+        gap = np.array([analysis.log_seconds for analysis in analyses]) - mean
+        self.mean = mean + 0.5 * doubt + _LEAN * gap
+        self._gap = _LEAN_SPREAD * (gap - gap.mean())
+        summaries = np.array([analysis.profile() for analysis in analyses])
+        self._points = summaries / (summaries.std(0) + 0.15)
+        self._error = guide.error
+        self._basis = np.zeros((0, len(analyses)))
+        self.variance = 1.0 + self._error**2 + self._gap**2
+        for n, log_seconds in enumerate(measured):
+            self.observe(n, log_seconds)
+
+    def _covariance(self, n: int) -> np.ndarray:
+        distance = np.square(self._points - self._points[n]).sum(1)
+        alike = 0.6 * np.exp(-distance / 24) + 0.4 * np.exp(-distance / 4)
+        # The constant is the machine's overall speed, which the guide cannot know.
+        return 1.0 + self._error**2 * alike + self._gap[n] * self._gap
+
+    def observe(self, n: int, log_seconds: float) -> None:
+        scale = np.sqrt(self.variance[n] + _NOISE**2)
+        # einsum, since BLAS would leave threads spinning beside the next timing.
+        direction = (self._covariance(n) - np.einsum("i,ij->j", self._basis[:, n], self._basis)) / scale
+        self.mean = self.mean + direction * (log_seconds - self.mean[n]) / scale
+        self.variance = np.maximum(self.variance - direction**2, 0)
+        self._basis = np.vstack([self._basis, direction])
+
+
+class Pool:
+    """The valid candidates that one search has come across and not measured."""
+
+    def __init__(self, guide: Guide) -> None:
+        self.guide = guide
+        self.fresh: dict[Schedule, Candidate] = {}
+        self._analyses: dict[str, Analysis] = {}
+
+    def follow(self, session: Session) -> None:
+        """Catch up with the session's trials, or start afresh for another session."""
+        if session is not getattr(self, "_session", None):
+            self._session, self.fresh, self._analyses = session, {}, {}
+        self.fresh = {schedule: c for schedule, c in self.fresh.items() if not session.known(schedule)}
+
+    def add(self, candidates: Iterable[Candidate]) -> None:
+        for candidate in candidates:
+            schedule = candidate.schedule
+            if not candidate.reason and schedule not in self.fresh and not self._session.known(schedule):
+                self.fresh[schedule] = candidate
+
+    def _correction(self, candidates: Sequence[Candidate]) -> tuple[Correction, int]:
+        session = self._session
+        ranked = session.ranked()[:_MOST_MEASURED]
+        for record in ranked:
+            if record.code not in self._analyses:
+                self._analyses[record.code] = analyse(replay(session.workload, record.trace), session.target)
+        analyses = [self._analyses[r.code] for r in ranked] + [analysis_of(c, session.target) for c in candidates]
+        return Correction(self.guide, analyses, np.log([r.latency or 1 for r in ranked]).tolist()), len(ranked)
+
+    def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """Log seconds."""
+        correction, measured = self._correction(candidates)
+        return correction.mean[measured:]
+
+    def pick(self, count: int) -> list[Candidate]:
+        """Those with the best hope, each chosen as though the ones before it had been measured."""
+        fresh = list(self.fresh.values())
+        if not fresh:
+            return []
+        correction, measured = self._correction(fresh)
+        taken = list(range(measured))
+        for _ in range(min(count, len(fresh))):
+            hope = correction.mean - np.sqrt(correction.variance) * bool(taken)
+            hope[taken] = np.inf
+            taken.append(best := int(hope.argmin()))
+            correction.observe(best, correction.mean[best])
+        if len(fresh) > _MOST_FRESH:
+            self.fresh = {fresh[n].schedule: fresh[n] for n in correction.mean[measured:].argsort()[: _MOST_FRESH // 2]}
+        return [fresh[n - measured] for n in taken[measured:]]

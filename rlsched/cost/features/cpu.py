@@ -1,0 +1,178 @@
+"""The features of a nest on a CPU."""
+
+import functools
+import math
+from collections.abc import Sequence
+from math import log2
+from typing import NamedTuple
+
+from rlsched.cost.analytic.cpu import FORK_CYCLES, LINE_BYTES, WAY_BYTES, Estimate
+from rlsched.cost.memory import Stream, is_scratch
+from rlsched.schedule.access import Access, pattern
+from rlsched.schedule.tile import tile_cuts
+
+
+class CpuFeatures(NamedTuple):
+    """The order is that of the networks' inputs.
+
+    `vector_` is about the operand that is loaded along the lanes, and `broadcast_` about the one that is not. A panel
+    is what one register tile reads, and a block what the next loop out touches.
+    """
+
+    points: float
+    reduces: float
+    arithmetic: float
+    compute_over_ideal: float
+    finishing_over_ideal: float
+    l1_misses_over_ideal: float
+    l2_misses_over_ideal: float
+    accumulators: float
+    register_pressure: float
+    spilled: float
+    vectors_per_row: float
+    lane_fill: float
+    tile_fill: float
+    loads_per_operation: float
+    broadcasts_per_operation: float
+    strided_per_operation: float
+    vector_reduces: float
+    scatters: float
+    steps_per_tile: float
+    passes: float
+    code_size: float
+    unroll: float
+    jobs: float
+    imbalance: float
+    machine_width: float
+    vector_panel_over_l1: float
+    broadcast_panel_over_l1: float
+    block_over_l2: float
+    vector_aliasing: float
+    broadcast_aliasing: float
+    write_aliasing: float
+    vector_misaligned: float
+    vector_storage: float
+    other_storage: float
+    runs: float
+    vector_buffer_over_l2: float
+    # Only the cost model reads the rest.
+    cycles_over_fork: float
+    data_over_l2: float
+    step_cycles: float
+    innermost: float
+    panels_per_block: float
+    vector_block_over_l1: float
+    broadcast_block_over_l1: float
+    write_block_over_l1: float
+    nest_over_l2: float
+    masked: float
+    reads: float
+    epilogue_reads: float
+    epilogue_arithmetic: float
+    read_lane_stride: float
+    read_neighbours: float
+    write_lane_stride: float
+    write_neighbours: float
+    epilogue_lane_stride: float
+    has_lane_tail: float
+    vector_axis_length: float
+    has_vector_tile_tail: float
+    has_row_tail: float
+    row_axes: float
+    rows: float
+    vector_in_window: float
+    tile_in_window: float
+
+
+@functools.lru_cache(maxsize=512)
+def features(e: Estimate) -> CpuFeatures:
+    (lanes, registers, threads, l1, l2), (*reads, write) = e.machine, e.streams
+    stage, tile, vector, along = e.nest.stage, e.tile, e.tile.vector, e.tile.vector or ""
+    uses, size = pattern(stage), e.sizes.get(along, 1)
+    ideal = e.points * max(1, uses.cost) / lanes / 2
+    depth = sum([loop.extent > 1 for loop in e.nest.loops[tile_cuts(e.nest)[0] :]])
+    panel, block = (e.footprints[min(own, len(e.footprints) - 1)] for own in (depth, depth + 1))
+    main = next((n for n, read in enumerate(reads) if vector in read.strides), len(reads))
+    other = next((n for n, read in enumerate(reads) if vector not in read.strides), len(reads))
+    read_stride, read_neighbours = _spread(uses.reads, along, tile.extents)
+    write_stride, write_neighbours = _spread([uses.write], along, tile.extents)
+    windowed = {axis for read in uses.reads for dim in read.dims if len(dim) > 1 for axis, _ in dim}
+    across = {axis: count for axis, count in tile.extents.items() if axis != vector}
+    rows = [count for count in across.values() if count > 1]
+    return CpuFeatures(
+        points=log2(e.points) / 10 - 2,
+        reduces=float(stage.reducer is not None),
+        arithmetic=log2(1 + uses.cost + uses.late_cost) / 4,
+        compute_over_ideal=log2(max(e.compute, 1) / ideal),
+        finishing_over_ideal=log2(1 + e.finishing / ideal),
+        l1_misses_over_ideal=log2(1 + e.misses[0] / ideal),
+        l2_misses_over_ideal=log2(1 + e.misses[1] / ideal),
+        accumulators=tile.accumulators / registers,
+        register_pressure=(tile.accumulators + tile.operands + 1) / registers,
+        spilled=log2(1 + tile.spilled) / 2,
+        vectors_per_row=log2(tile.extents[vector]) / 2 if vector else -1.0,
+        lane_fill=tile.lane_fill,
+        tile_fill=tile.operations / tile.copies,
+        loads_per_operation=log2(1 + tile.loads / tile.operations),
+        broadcasts_per_operation=log2(1 + tile.broadcasts / tile.operations),
+        strided_per_operation=tile.strided / tile.operations,
+        vector_reduces=float(vector is not None and vector not in write.strides),
+        scatters=float(vector in write.strides and write.strides[vector] != 1),
+        steps_per_tile=log2(e.steps_per_tile) / 5,
+        passes=log2(e.passes) / 2,
+        code_size=log2(tile.copies * e.unroll) / 4,
+        unroll=log2(e.unroll) / 2,
+        jobs=log2(e.jobs) / 4,
+        imbalance=log2(e.share * threads),
+        machine_width=log2(threads * lanes) / 4,
+        vector_panel_over_l1=log2(panel.plain[main] / l1) / 4,
+        broadcast_panel_over_l1=log2(panel.plain[other] / l1) / 4,
+        block_over_l2=log2(sum(block.plain) / l2) / 4,
+        vector_aliasing=_aliasing(e.streams[main]),
+        broadcast_aliasing=_aliasing(e.streams[other]),
+        write_aliasing=_aliasing(write),
+        vector_misaligned=float(e.streams[main].row_bytes % (4 * lanes) != 0),
+        vector_storage=float(is_scratch(e.streams[main])) - 0.5 * (e.streams[main].row_bytes == 0),
+        other_storage=float(is_scratch(e.streams[other])) + 0.5 * is_scratch(write),
+        runs=log2(max(1, e.runs)) / 5 + (e.nest.host is not None),
+        vector_buffer_over_l2=log2(e.streams[main].buffer.size * 4 / l2) / 4,
+        cycles_over_fork=log2(e.cycles / FORK_CYCLES) / 5,
+        data_over_l2=log2(e.data_bytes * e.share / l2) / 4,
+        step_cycles=log2(e.step) / 4,
+        innermost=log2(e.innermost) / 4,
+        panels_per_block=log2(max(1, panel.trips / block.trips)) / 4,
+        vector_block_over_l1=log2(block.plain[main] / l1) / 4,
+        broadcast_block_over_l1=log2(block.plain[other] / l1) / 4,
+        write_block_over_l1=log2(block.plain[-1] / l1) / 4,
+        nest_over_l2=log2(sum(e.footprints[-1].plain) / l2) / 4,
+        masked=float(any(read.is_masked for read in uses.reads)),
+        reads=log2(1 + len(uses.reads)) / 2,
+        epilogue_reads=log2(1 + len(uses.late_reads)) / 2,
+        epilogue_arithmetic=log2(1 + uses.late_cost) / 4,
+        read_lane_stride=read_stride,
+        read_neighbours=read_neighbours,
+        write_lane_stride=write_stride,
+        write_neighbours=write_neighbours,
+        epilogue_lane_stride=_spread(uses.late_reads, along, tile.extents)[0],
+        has_lane_tail=float(size % lanes != 0),
+        vector_axis_length=log2(size / lanes) / 4,
+        has_vector_tile_tail=float(size % (tile.extents.get(along, 1) * lanes) != 0),
+        has_row_tail=float(any(e.sizes.get(axis, count) % count for axis, count in across.items())),
+        row_axes=len(rows) / 2,
+        rows=log2(math.prod(rows)) / 3,
+        vector_in_window=float(along in windowed),
+        tile_in_window=log2(math.prod([count for axis, count in tile.extents.items() if axis in windowed])) / 3,
+    )
+
+
+def _spread(accesses: Sequence[Access], along: str, tile: dict[str, int]) -> tuple[float, float]:
+    """How far apart the lanes are in memory, and how many neighbours the tile has that a shuffle could move at once."""
+    steps = [(abs(a.strides[along]), a) for a in accesses if a.strides.get(along, 1) != 1]
+    step, access = max(steps, key=lambda pair: pair[0], default=(1, None))
+    near = [count for axis, count in tile.items() if access and access.strides.get(axis) == 1]
+    return min(2.0, log2(max(1, step)) / 2), log2(max(near, default=1)) / 2
+
+
+def _aliasing(stream: Stream) -> float:
+    """Rows a large power of two apart fall in few cache sets."""
+    return max(0.0, log2(math.gcd(stream.row_bytes, WAY_BYTES) / LINE_BYTES)) / 6 if stream.row_bytes else 0.0

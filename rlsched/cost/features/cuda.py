@@ -1,0 +1,171 @@
+"""The features of a nest on a GPU."""
+
+import math
+from math import log2, prod
+from typing import NamedTuple
+
+from rlsched.cost.analytic.cuda import L2_BYTES, LAUNCH_CYCLES, SCHEDULERS, Estimate, Occupancy
+from rlsched.cost.memory import digits, storages, streams
+from rlsched.ir.expr import Load
+from rlsched.schedule import Schedule
+from rlsched.schedule.access import pattern
+from rlsched.schedule.state import Kind, Nest
+from rlsched.targets import CudaTarget
+
+
+class CudaFeatures(NamedTuple):
+    """The order is that of the networks' inputs."""
+
+    points: float
+    reduces: float
+    arithmetic: float
+    issue_over_ideal: float
+    passes_over_ideal: float
+    memory_over_ideal: float
+    stalls_over_ideal: float
+    accumulators: float
+    registers: float
+    register_limit: float
+    spilled: float
+    vector_width: float
+    threads: float
+    warp_fill: float
+    blocks_per_multiprocessor: float
+    balance: float
+    wave_fill: float
+    resident_blocks: float
+    occupancy: float
+    waves: float
+    shared_kib: float
+    pipeline: float
+    coalescing: float
+    loads_per_point: float
+    shared_loads_per_point: float
+    points_per_step: float
+    reduction_per_step: float
+    steps: float
+    reducing_threads: float
+    waste: float
+    is_attached: float
+    warp_along_vector: float
+    tile_along_vector: float
+    misaligned: float
+    has_reduction_tail: float
+    exceeds_l2: float
+    # Only the cost model reads the rest.
+    cycles_over_launch: float
+    data_over_l2: float
+    issue_share: float
+    passes_share: float
+    memory_share: float
+    stalls_share: float
+    passes_per_access: float
+    write_passes: float
+    write_coalescing: float
+    active_warps: float
+    queue: float
+    runs: float
+    points_in_flight: float
+    epilogue_arithmetic: float
+    epilogue_reads: float
+    # These cost instructions that the estimate does not count: exchanges, masks, divisions and tails.
+    slices: float
+    masked: float
+    copies_asynchronously: float
+    prefetches_to_registers: float
+    transposes: float
+    fused_axes: float
+    divisions: float
+    tails: float
+    attached_stages: float
+    launches: float
+    reads_intermediate: float
+
+
+def features(
+    schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, launch: Occupancy, e: Estimate
+) -> CudaFeatures:
+    stage, uses, flat, work, traffic = (
+        nest.stage,
+        pattern(nest.stage),
+        digits(nest.loops, nest.derived),
+        e.work,
+        e.traffic,
+    )
+    warps, waves = -(-launch.threads // target.warp), -(-launch.queue // launch.resident)
+    together = min(launch.resident, launch.queue)
+    done = work.steps * work.points * launch.threads * launch.blocks
+    needed = stage.points if nest.host is None else prod(nest.sizes) * work.runs * launch.blocks
+    ideal = done * max(1, uses.cost) / target.multiprocessors / (SCHEDULERS * target.warp) + 100
+    covered: dict[str, float] = {}
+    for digit in flat:
+        covered[digit.axis] = covered.get(digit.axis, 1) * digit.extent
+    parts = [part.extent for _, fused in nest.derived for part in fused[1:] if part.extent > 1]
+    slices = [loop.extent for loop in nest.loops if loop.reduces and loop.kind is Kind.THREAD_Y]
+    is_copy = nest.host is not None and isinstance(stage.values[0], Load) and not stage.reducer
+    return CudaFeatures(
+        points=log2(stage.points) / 10 - 2,
+        reduces=float(stage.reducer is not None),
+        arithmetic=log2(1 + uses.cost + uses.late_cost) / 4,
+        issue_over_ideal=log2(e.issue / ideal) / 2,
+        passes_over_ideal=log2(1 + e.passes / ideal) / 2,
+        memory_over_ideal=log2(1 + e.memory / ideal) / 2,
+        stalls_over_ideal=log2(1 + e.stalls / ideal) / 2,
+        accumulators=log2(work.accumulators) / 4,
+        registers=launch.registers / 128,
+        register_limit=launch.register_limit / 128,
+        spilled=log2(1 + work.spilled) / 2,
+        vector_width=log2(work.width),
+        threads=log2(launch.threads) / 4 - 1,
+        warp_fill=launch.threads / (warps * target.warp),
+        blocks_per_multiprocessor=log2(launch.blocks / target.multiprocessors) / 4,
+        balance=launch.blocks / (launch.queue * target.multiprocessors),
+        wave_fill=launch.queue / (waves * together),
+        resident_blocks=log2(together) / 2,
+        occupancy=warps * together * target.warp / target.threads_per_multiprocessor,
+        waves=log2(waves) / 4,
+        shared_kib=log2(1 + launch.shared_bytes / 1024) / 4,
+        pipeline=log2(1 + launch.pipeline),
+        coalescing=traffic.useful_bytes / traffic.moved_bytes if traffic.moved_bytes else 1.0,
+        loads_per_point=log2(1 + 4 * traffic.loads / (work.steps * work.points)),
+        shared_loads_per_point=log2(1 + 4 * traffic.shared_loads / (work.steps * work.points)),
+        points_per_step=log2(work.points) / 5,
+        reduction_per_step=log2(work.points / work.accumulators) / 3,
+        steps=log2(work.steps) / 5,
+        reducing_threads=log2(work.reducing_threads) / 4,
+        waste=min(2.0, max(0.0, log2(done / needed))) if nest.host is None or not stage.reducer else 0.0,
+        is_attached=float(nest.host is not None),
+        warp_along_vector=log2(work.warp.get(work.vector or "", 1)) / 3,
+        tile_along_vector=log2(work.tile.get(work.vector or "", 1)) / 2,
+        misaligned=float(any(stream.row_bytes % 16 for stream in streams(stage, storages(schedule, nest)))),
+        has_reduction_tail=float(
+            any(d.extent * d.stride > nest.extent_of(d.axis) + 1e-6 for d in flat if d.loop.reduces)
+        ),
+        exceeds_l2=math.tanh(log2(data_bytes / L2_BYTES) / 2),
+        cycles_over_launch=log2(e.cycles / LAUNCH_CYCLES) / 4,
+        data_over_l2=log2(data_bytes / L2_BYTES) / 4,
+        issue_share=log2(1 + e.issue / e.cycles),
+        passes_share=log2(1 + e.passes / e.cycles),
+        memory_share=log2(1 + e.memory / e.cycles),
+        stalls_share=log2(1 + e.stalls / e.cycles),
+        passes_per_access=log2(traffic.wavefronts / (traffic.loads + traffic.shared_loads + traffic.spills)) / 2,
+        write_passes=traffic.write_passes / 8,
+        write_coalescing=traffic.write_share,
+        active_warps=log2(warps * together) / 3,
+        queue=log2(launch.queue) / 4,
+        runs=log2(work.runs) / 4,
+        points_in_flight=log2(work.in_flight * work.points) / 6,
+        epilogue_arithmetic=log2(1 + uses.late_cost) / 4,
+        epilogue_reads=log2(1 + len(uses.late_reads)),
+        slices=log2(prod(slices)) / 2,
+        masked=float(any(read.is_masked for read in uses.reads)),
+        copies_asynchronously=float(is_copy and launch.pipeline > 1),
+        prefetches_to_registers=float(launch.pipeline == 1),
+        transposes=float([dim for dim, _ in nest.packing] != sorted(dim for dim, _ in nest.packing)),
+        fused_axes=len(parts) / 4,
+        divisions=sum([bool(extent & extent - 1) for extent in parts]) / 2,
+        tails=sum([covered.get(axis.name, 1) > nest.extent_of(axis.name) + 1e-6 for axis in stage.axes]) / 2,
+        attached_stages=len(schedule.family(nest)[1:]) / 2,
+        launches=log2(len(schedule.roots())),
+        reads_intermediate=float(any(read.buffer in schedule.flow.producer for read in uses.reads)),
+    )

@@ -1,0 +1,1 @@
+"""Comparing search methods, by trials and by seconds."""

@@ -1,0 +1,184 @@
+"""Comparing search methods: how near each comes to the best known kernel, by trials and by seconds."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlsched.agents.models.agent import Agent, one_thread
+from rlsched.agents.search.evolution import EvolutionarySearch
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy, search
+from rlsched.agents.training.learner import Learner
+from rlsched.agents.training.runs import Run
+from rlsched.backends.artifact import Artifact
+from rlsched.cost.analysis import analyse
+from rlsched.envs.state import State
+from rlsched.errors import Error
+from rlsched.ir.workload import Workload
+from rlsched.measure.pool import Failure
+from rlsched.measure.records import Records, home
+from rlsched.measure.session import Session, setting_of
+from rlsched.schedule import Schedule, replay
+from rlsched.space import Candidate, Space
+from rlsched.targets import Target
+from rlsched.tuning.tune import untimed
+
+Method = Callable[[], Strategy]  # Each search gets a new one.
+_IMITATION_EPOCHS, _LONG_FINALISTS, _LEADERS = 12, 8, 2
+_SIDE_BY_SIDE = 24  # kernels that are loaded at once
+_TIMINGS = 3  # for the figures. Each loads the kernels anew, as where their memory lands moves their times.
+
+
+class NearestStored:
+    """The winners of a run's most similar workloads, and the default schedule. It learns nothing."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
+        known = self._run.targets + self._run.former_targets
+        target = next((target for target in known if target.key == session.target.key), known[0])
+        with contextlib.closing(self._run.records()) as records:
+            winners = records.nearest(session.workload, setting_of(target), 2 * (len(session.trials) + count))
+        found = {c.schedule: c for c in map(start.space.complete, [*winners, {}]) if not c.reason}
+        return [candidate for schedule, candidate in found.items() if not session.known(schedule)][:count]
+
+
+def imitator(run: Run) -> Agent:
+    """The run's cost model, with a policy that has imitated its records and never met PPO."""
+    agent = Agent("imitation")
+    if run.weights_before_ppo.exists():
+        agent.load(run.weights_before_ppo)
+        return agent
+    agent.cost_model.load_state_dict(run.agent().cost_model.state_dict())
+    with contextlib.closing(run.records()) as records, one_thread():
+        Learner(agent, np.random.default_rng(0)).imitate(run.data(records), math.inf, _IMITATION_EPOCHS)
+    return agent
+
+
+def built_in_methods(learned: Guide | None, run: Run | None) -> dict[str, Callable[[], Method]]:
+    """Calling one prepares its method, which can take a while."""
+
+    def guided(search: Callable[[Guide], Strategy], load: Callable[[], Guide]) -> Callable[[], Method]:
+        return lambda: functools.partial(search, load())
+
+    methods: dict[str, Callable[[], Method]] = {
+        "random": lambda: RandomSearch,
+        "evolution": guided(EvolutionarySearch, Guide),
+        "prior": guided(GuidedSearch, Guide),
+    }
+    if learned:
+        methods["guided-evolution"] = guided(EvolutionarySearch, lambda: learned)
+    if run:
+        methods["nearest"] = lambda: functools.partial(NearestStored, run)
+        methods["imitation"] = guided(GuidedSearch, functools.partial(imitator, run))
+    if learned:
+        methods["policy"] = guided(GuidedSearch, lambda: learned)
+    return methods
+
+
+def budgets_up_to(trials: int) -> list[int]:
+    return [0, *(n for n in (4 << step for step in range(trials.bit_length())) if n < trials), trials]
+
+
+def compare(
+    workload: Workload,
+    target: Target,
+    methods: Mapping[str, Method],
+    guides: Mapping[str, Guide],
+    budgets: Sequence[int],
+    seeds: Mapping[str, int],
+    long_trials: int,
+) -> dict[str, Any]:
+    """For each method, seed and budget: the share of the best known speed, and the seconds spent.
+
+    A long search by cold evolution adds to what is known, and its trials test the cost models of `guides`. It
+    depends on no method, so it is stored for later comparisons, apart from what `tune` stores.
+    """
+    with contextlib.closing(Records(home() / "evaluation.sqlite")) as records:
+        session = Session(workload, target, records)
+        random = np.random.default_rng([long_trials, len(session.trials)])
+        search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
+        anchor, ranked = session.final(_LONG_FINALISTS)[2], session.ranked()
+    schedules = [replay(workload, record.trace) for record in ranked]
+    analyses = [analyse(schedule, target) for schedule in schedules]
+    # The search's own times drift by more than the cost models differ, so their picks are timed afresh too.
+    picks = {
+        name: [_checked(session, schedules[n]) for n in guide.predict(analyses)[0].argsort()[:8]]
+        for name, guide in guides.items()
+    }
+    curves = {
+        name: [_curve(workload, target, method, budgets, seed) for seed in range(seeds[name])]
+        for name, method in methods.items()
+    }
+    winners = {kernel.digest: kernel for own in curves.values() for curve in own for kernel, _ in curve}
+    winners |= {kernel.digest: kernel for own in picks.values() for kernel in own}
+    shares = _shares(session, anchor, list((winners | {anchor.digest: anchor}).values()))
+    return {
+        "long_share": shares[anchor.digest],
+        "share": {n: [[shares[kernel.digest] for kernel, _ in curve] for curve in own] for n, own in curves.items()},
+        "seconds": {n: [[seconds for _, seconds in curve] for curve in own] for n, own in curves.items()},
+        "regret": {
+            name: {f"top{k}_regret": 1 - max(shares[kernel.digest] for kernel in own[:k]) for k in (1, 8)}
+            for name, own in picks.items()
+        },
+    }
+
+
+def _checked(session: Session, schedule: Schedule) -> Artifact:
+    if isinstance(built := session.checked(schedule), Failure):
+        raise Error(f"a stored kernel for {session.workload.name} failed ({built.kind}): {built.message}")
+    return built
+
+
+def _curve(
+    workload: Workload, target: Target, method: Method, budgets: Sequence[int], seed: int
+) -> list[tuple[Artifact, float]]:
+    """One search's winner at each budget, with the seconds that a search of that budget alone takes."""
+    points: list[tuple[Artifact, float]] = []
+    for own in (budgets[:1], budgets[1:]):
+        began, random = time.monotonic(), np.random.default_rng(seed)
+        # A space of its own, since one remembers what another method has worked out.
+        space, session, strategy = Space(workload, target), Session(workload, target, None), method()
+        start = State(space, space.default)
+        for trials in own:
+            search(strategy, start, session, trials, random)
+            searched = time.monotonic()
+            kernel = session.final()[2] if trials else untimed(strategy, start, session, random)[2]
+            points.append((kernel, time.monotonic() - began))
+            began += time.monotonic() - searched
+    return points
+
+
+def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> dict[str, float]:
+    """Each kernel's share of the best known speed, by its digest."""
+    # The least of many noisy times is a lucky one, so one timing picks the leaders and another gives the figures.
+    first = _speeds(session, [anchor], kernels, brief=True)
+    leaders = sorted(kernels, key=lambda kernel: -first[kernel.digest])[:_LEADERS]
+    return {code: min(1.0, speed) for code, speed in _speeds(session, [anchor, *leaders], kernels).items()}
+
+
+def _speeds(
+    session: Session, rivals: Sequence[Artifact], kernels: Sequence[Artifact], brief: bool = False
+) -> dict[str, float]:
+    """Each kernel's speed over that of the fastest rival, timed in the same rounds."""
+    found: dict[str, float] = {}
+    # The rivals' own noise falls on a whole group, so each holds some of every method's kernels.
+    for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
+        group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *rivals)}
+        timings = [_times(session, list(group.values()), brief) for _ in range(1 if brief else _TIMINGS)]
+        seconds = dict(zip(group, np.exp(np.log(timings).mean(0)).tolist(), strict=True))
+        best = min(seconds[rival.digest] for rival in rivals)
+        found |= {kernel.digest: best / seconds[kernel.digest] for kernel in kernels[first::groups]}
+    return found
+
+
+def _times(session: Session, kernels: Sequence[Artifact], brief: bool) -> list[float]:
+    if isinstance(times := session.runner.compare(kernels, session.workload, session.target, brief), Failure):
+        raise Error(f"timing the winners for {session.workload.name} failed ({times.kind}): {times.message}")
+    return times

@@ -1,0 +1,106 @@
+"""Fusion: cutting a tape into groups of ops, each of which is one kernel or is left to PyTorch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rlsched.errors import Error
+from rlsched.graph.tape import Kind, Op, Ref, Tape, Value
+from rlsched.graph.translation import Translation, translate
+
+_MOST_OPS = 16
+_HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
+
+
+@dataclass(eq=False)
+class Group:
+    """It has a translation, or the reason why not. `outputs` are the results that are needed outside it."""
+
+    ops: list[Op]
+    outputs: list[Ref]
+    translation: Translation | None = None
+    reason: str | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        own = {ref.value for op in self.ops for ref in op.results}
+        return list(dict.fromkeys(ref.value for op in self.ops for ref in op.reads if ref.value not in own))
+
+    @property
+    def arguments(self) -> list[tuple[Value, int]]:
+        """The kernel's inputs and then its outputs, each as a value and the element where it starts."""
+        assert self.translation
+        return [*self.translation.inputs, *((ref.value, 0) for ref in self.outputs)]
+
+
+def fuse(tape: Tape) -> list[Group]:
+    """The groups in an order to run them in: each stands where its last op did."""
+    cutter, groups = _Cutter(tape.ops), {}
+    # Products choose first, or the op that makes a mask would take the scores that it is applied to.
+    for first in sorted(range(len(tape.ops)), key=lambda n: tape.ops[n].kind not in _HEAVY):
+        if first not in cutter.taken:
+            members = cutter.grow(first)
+            groups[members[-1]] = _group([tape.ops[n] for n in members], cutter.outputs(members))
+    return [group for _, group in sorted(groups.items()) if group.outputs or group.ops[0].reason]
+
+
+def _group(ops: list[Op], outputs: list[Ref]) -> Group:
+    if ops[0].reason or not outputs:
+        return Group(ops, outputs, reason=ops[0].reason)
+    if not any(ref.value.dtype.is_floating_point for op in ops for ref in op.reads + op.results):
+        return Group(ops, outputs, reason="it computes only indices or masks")
+    try:
+        return Group(ops, outputs, translate(ops, outputs))
+    except Error as error:
+        return Group(ops, outputs, reason=str(error).partition(";")[0])
+
+
+class _Cutter:
+    def __init__(self, ops: list[Op]) -> None:
+        self.ops, self.taken = ops, set[int]()
+        self.readers: dict[Value, set[int]] = defaultdict(set)
+        for position, op in enumerate(ops):
+            for ref in op.reads:
+                self.readers[ref.value].add(position)
+
+    def outputs(self, members: list[int]) -> list[Ref]:
+        results = [ref for n in members for ref in self.ops[n].results]
+        return [ref for ref in results if ref.value.escapes or self.readers[ref.value].difference(members)]
+
+    def grow(self, first: int) -> list[int]:
+        """Add readers in their order, up to the first that cannot join. So no outside reader precedes a member."""
+        members, best = [first], 1
+        while not self.ops[first].reason and len(members) < _MOST_OPS:
+            inside = [self.ops[n] for n in members]
+            readers = {n for op in inside for ref in op.results for n in self.readers[ref.value]}.difference(members)
+            if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside):
+                break
+            if any(op.is_barrier for op in self.ops[members[-1] : n]):
+                break
+            members.append(n)
+            if _is_complete([*inside, self.ops[n]], self.outputs(members)):
+                best = len(members)
+        self.taken.update(members[:best])
+        return members[:best]
+
+
+def _joins(op: Op, inside: list[Op]) -> bool:
+    if op.reason:
+        return False
+    if inside[0].kind not in _HEAVY:
+        return op.kind not in _HEAVY
+    made = {ref.value: ref for member in inside for ref in member.results}
+    own = [ref for ref in op.reads if ref.value in made]
+    if op.kind is Kind.POINTWISE:
+        return all(ref == made[ref.value].in_memory_order() for ref in own)
+    # Attention that is written out: a product of two activations, a softmax along its rows, and a second product.
+    others = [member for member in inside[1:] if member.kind is not Kind.POINTWISE]
+    if inside[0].kind is not Kind.PRODUCT or any(ref.value.is_constant for ref in inside[0].reads):
+        return False
+    if not others:
+        return op.name in ("softmax", "_softmax") and op.args[1] in (-1, len(own[0].shape) - 1)
+    return len(others) == 1 and op.kind is Kind.PRODUCT and own == op.reads[:1]
+
+
+def _is_complete(ops: list[Op], outputs: list[Ref]) -> bool:
+    """A product's tile goes through its epilogue in registers, which a second output would prevent."""
+    return ops[0].kind not in _HEAVY or len(outputs) <= 1

@@ -1,0 +1,142 @@
+"""Finding a kernel for each distinct workload of a graph, and deciding whether it beats PyTorch."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.strategies import GuidedSearch
+from rlsched.backends.artifact import Artifact
+from rlsched.envs.state import State
+from rlsched.errors import Error
+from rlsched.graph import cache
+from rlsched.graph.cache import Verdict
+from rlsched.graph.fusion import Group
+from rlsched.graph.pytorch import Tensors
+from rlsched.graph.scheduler import Task, schedule
+from rlsched.graph.timing import rehearse
+from rlsched.ir.workload import Workload
+from rlsched.measure.pool import Failure
+from rlsched.measure.records import Records
+from rlsched.measure.session import Session, setting_of
+from rlsched.measure.stalls import Stalled
+from rlsched.measure.workers import shared_workers
+from rlsched.schedule import Schedule, replay
+from rlsched.targets import Target
+from rlsched.tuning.progress import progress_bar
+from rlsched.tuning.reuse import finder_of, hints_for
+from rlsched.tuning.tune import load_guide, untimed
+
+# A model has many workloads, so each draws fewer schedules from the policy than `tune` does.
+_SAMPLES, _UNTIMED_SAMPLES = 24, 4
+_NO_TIME = "the budget of seconds ran out first"
+
+
+@dataclass(eq=False)
+class Entry:
+    """One distinct workload, and the groups that are it."""
+
+    workload: Workload
+    groups: list[Group]
+    path: Path
+    verdict: Verdict
+    artifact: Artifact | None = None
+    measured: int = 0
+
+
+def choose(
+    groups: Sequence[Group],
+    constants: Callable[[], Tensors],
+    target: Target,
+    trials: int,
+    seconds: float | None,
+    left: float,
+    policy: str | None,
+) -> list[Entry]:
+    """`seconds` is the whole model's budget, and `left` what this graph may use of it."""
+    deadline, alike = time.monotonic() + left, defaultdict[Workload, list[Group]](list)
+    for group in groups:
+        if group.translation:
+            alike[group.translation.workload].append(group)
+    entries, stored, fresh = list[Entry](), list[Entry](), list[Entry]()
+    guide = None if policy is None else load_guide(policy, target)
+    by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
+    for workload, own in alike.items():
+        found = cache.read(path := cache.path_of(workload, setting_of(target), by))
+        entries.append(entry := Entry(workload, own, path, Verdict(trials, seconds)))
+        if found and found.covers(trials, seconds):
+            entry.verdict = found
+        (stored if entry.verdict is found else fresh).append(entry)
+    for entry in _rebuild(stored, target):
+        entry.verdict = Verdict(trials, seconds)
+        fresh.append(entry)
+    if not fresh:
+        return entries
+    _search(fresh, target, trials, deadline, guide or load_guide(None, target))
+    shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
+    if trials and (kernels := {group: entry.artifact for entry in fresh if entry.artifact for group in entry.groups}):
+        times = rehearse(kernels, constants(), target)
+        for entry in (entry for entry in fresh if entry.artifact):
+            if steady := [times[g] for g in entry.groups if not any(isinstance(own, Stalled) for own in times[g])]:
+                entry.verdict.before, entry.verdict.after = map(statistics.fmean, zip(*steady, strict=True))
+    for entry in fresh:
+        # A failure is not stored, as its cause may pass. Nor is a comparison that another process spoiled.
+        if (entry.artifact and (entry.verdict.before or not trials)) or entry.verdict.problem == _NO_TIME:
+            cache.write(entry.path, entry.verdict)
+    return entries
+
+
+def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
+    """Build the stored winners. Returns those whose code is not the one that was checked."""
+    wanted = [entry for entry in entries if not entry.verdict.reason]
+    schedules: dict[Entry, Schedule] = {}
+    for entry in wanted:
+        with contextlib.suppress(Error, LookupError, TypeError, ValueError):  # The stored trace may be damaged.
+            schedules[entry] = replay(entry.workload, entry.verdict.trace or [])
+    results = shared_workers()[0].build(list(schedules.values()), target) if schedules else []
+    for entry, built in zip(schedules, results, strict=True):
+        if not isinstance(built, Failure) and built.digest == entry.verdict.digest:
+            entry.artifact = built
+    return [entry for entry in wanted if not entry.artifact]
+
+
+def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: float, guide: Guide) -> None:
+    finder = finder_of(GuidedSearch(guide))
+    with contextlib.ExitStack() as stack:
+        records = stack.enter_context(contextlib.closing(Records(optional=True)))
+        bar, tasks = stack.enter_context(progress_bar()), []
+        for entry in entries:
+            session = stack.enter_context(contextlib.closing(Session(entry.workload, target, records, finder=finder)))
+            strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
+            start, random = State.start(entry.workload, target), np.random.default_rng(len(session.trials))
+            tasks.append(Task(session, len(entry.groups), strategy, start, random))
+        tasks[0].session.warm_up(max(1, trials))
+        line = bar.add_task(f"tuning {len(tasks)} workloads", total=len(tasks) * (trials + 1))
+        if trials:
+            schedule(tasks, trials, deadline, lambda: bar.advance(line))
+        for entry, task in sorted(zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.points):
+            try:
+                winner, entry.artifact = _winner(task, trials, deadline)
+                entry.verdict.trace, entry.verdict.digest = list(winner.trace), entry.artifact.digest
+            except Error as error:
+                entry.verdict.problem = _NO_TIME if time.monotonic() > deadline else str(error)
+            entry.measured = task.session.measured
+            bar.advance(line)
+
+
+def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifact]:
+    is_late = time.monotonic() > deadline
+    if is_late and not task.session.best():
+        raise Error(_NO_TIME)
+    if trials and not is_late and math.isfinite(task.hope):
+        return task.session.final(deadline=deadline)[1:]
+    if trials and not task.session.ranked() and task.session.trials:
+        raise task.session.no_kernel()
+    return untimed(task.strategy, task.start, task.session, task.random, deadline)[::2]

@@ -1,0 +1,121 @@
+"""Layouts: on a CPU a convolution's result keeps its channels innermost, and what follows it keeps that order.
+
+A value is laid out anew only if each of its readers is still a strided view of it, so no copy is ever added.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from rlsched.graph.tape import Kind, Op, Ref, Tape, Value, dense_strides
+
+
+class Move:
+    """Takes the elements of a dense tensor of `shape` from strides `old` to strides `new`."""
+
+    def __init__(self, shape: Sequence[int], old: Sequence[int], new: Sequence[int]) -> None:
+        self._runs: list[tuple[int, int, int]] = []  # Innermost first: old stride, new stride, length.
+        for before, after, size in sorted(own for own in zip(old, new, shape, strict=True) if own[2] > 1):
+            if self._runs and after == self._runs[-1][1] * self._runs[-1][2]:
+                before, after, inner = self._runs.pop()
+                size *= inner
+            self._runs.append((before, after, size))
+
+    def __call__(self, ref: Ref) -> Ref | None:
+        """The same elements afterwards, if they are a strided view."""
+        strides, offset = list(ref.strides), 0
+        for old, new, length in self._runs:
+            last = first = ref.offset // old % length
+            for dim, (size, stride) in enumerate(zip(ref.shape, ref.strides, strict=True)):
+                if size > 1 and old <= stride < old * length:
+                    if stride % old:
+                        return None
+                    strides[dim], last = stride // old * new, last + stride // old * (size - 1)
+            if last >= length:
+                return None
+            offset += first * new
+        return replace(ref, strides=tuple(strides), offset=offset)
+
+
+def reshaped(ref: Ref, shape: Sequence[int]) -> Ref | None:
+    """As `Tensor.view`."""
+    moved = Move(ref.shape, dense_strides(ref.shape), ref.strides)(Ref(ref.value, tuple(shape), dense_strides(shape)))
+    return moved and replace(moved, offset=ref.offset)
+
+
+def _replace_refs(op: Op, change: Callable[[Ref], Ref | None]) -> None:
+    op.set_arguments(*tree_map_only(Ref, change, (op.args, op.kwargs)))
+
+
+def arrange(tape: Tape, channels_last: bool) -> None:
+    """Choose each result's strides, and restate every op in terms of them."""
+    readers: dict[Value, list[Ref]] = defaultdict(list)
+    for op in tape.ops:
+        for ref in op.reads:
+            readers[ref.value].append(ref)
+    moves: dict[Value, Move] = {}
+    made: dict[Value, tuple[int, Ref]] = {}
+    for position, op in enumerate(tape.ops):
+        _replace_refs(op, lambda ref: moves[ref.value](ref) if ref.value in moves else ref)
+        if op.reason:
+            continue
+        # The largest operand leads, and among equals the latest, which the op is likeliest to be fused with.
+        lead = max(op.reads, key=lambda r: (min(r.size, r.value.size), made.get(r.value, [-1])[0]), default=None)
+        for n, out in enumerate(op.results):
+            strides = dense_strides(out.shape, _order(op, out, lead, channels_last))
+            move, value = Move(out.shape, out.strides, strides), out.value
+            if not (value.is_pinned or value.escapes) and all(map(move, readers[value])):
+                moves[value], op.outputs[n] = move, replace(out, strides=strides)
+        if op.kind is Kind.POINTWISE and lead:
+            _align(op, made[lead.value][1] if lead.value in made else None)
+        elif op.name in ("linear", "matmul", "conv1d", "conv2d", "conv3d"):
+            _flatten(op)
+        made |= {out.value: (position, out) for out in op.results}
+
+
+def _order(op: Op, out: Ref, lead: Ref | None, channels_last: bool) -> Sequence[int]:
+    rank = len(out.shape)
+    if op.kind is Kind.CONVOLUTION:
+        return [0, *range(2, rank), 1] if channels_last and rank == len(op.args[1].shape) else out.order
+    follows = op.kind is not Kind.PRODUCT and lead and len(lead.shape) == rank and lead.size <= lead.value.size
+    return lead.order if lead and follows else out.order
+
+
+def _align(op: Op, source: Ref | None) -> None:
+    """Give a pointwise op the loops of the op that made `source`, or else those of its own result's memory."""
+    (out,) = op.results
+    # A tensor of rank 0 stays one, as it counts for less when dtypes are promoted.
+    if not (spread := {ref: ref.expanded(out.shape).permuted(out.order) for ref in op.reads if ref.shape}):
+        return
+    for like in [source, out] if source and source.size == out.size else [out]:
+        shape = like.in_memory_order().shape
+        views = {ref: reshaped(own, shape) for ref, own in spread.items()}
+        if all(views.values()):  # The result's own order always fits.
+            break
+    _replace_refs(op, lambda ref: views.get(ref, ref))
+    op.outputs = [Ref(out.value, shape, dense_strides(shape))]
+
+
+def _flatten(op: Op) -> None:
+    """A linear layer, or a convolution that is one, gets a single long loop of rows, which tiles better."""
+    (x, weight, *rest), (out,) = op.args, op.results
+    if op.kind is Kind.CONVOLUTION:
+        is_padded = len(rest) > 2 and not isinstance(rest[2], str) and any(rest[2])
+        is_plain = len(x.shape) == len(weight.shape) and x.shape[1] == weight.shape[1] and x.shape[2:] == out.shape[2:]
+        if is_padded or not is_plain or math.prod(weight.shape[2:]) > 1:
+            return
+        order = [0, *range(2, len(x.shape)), 1]
+        x, out, weight = x.permuted(order), out.permuted(order), weight.permuted([0, 1])
+    elif len(weight.shape) != 2:
+        return
+    elif op.name == "matmul":
+        weight = weight.permuted([1, 0])
+    rows, result = (reshaped(ref, [ref.size // ref.shape[-1], ref.shape[-1]]) for ref in (x, out))
+    if rows and result and all(len(bias.shape) == 1 for bias in rest[:1] if bias):
+        op.function, op.outputs = torch.ops.aten.linear.default, [result]
+        op.set_arguments([rows, weight, *rest[:1]], op.kwargs)
+        op.kind = Kind.PRODUCT

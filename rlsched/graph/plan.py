@@ -1,0 +1,138 @@
+"""A plan: a graph at fixed shapes, ready to run as stretches of kernels with PyTorch's ops between them."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlsched import backends
+from rlsched.backends import Executable, cuda
+from rlsched.backends.artifact import Artifact, Place
+from rlsched.graph import arena
+from rlsched.graph.bindings import Bindings
+from rlsched.graph.fusion import Group
+from rlsched.graph.pytorch import empty, run_ops
+from rlsched.graph.tape import Nested, Ref, Tape, Value
+from rlsched.runtime import forks
+from rlsched.runtime.arrays import torch_stream
+from rlsched.runtime.marks import address
+from rlsched.targets import Target
+
+_Chain = Callable[[Sequence[int]], None]
+
+
+class _Step(NamedTuple):
+    """One group in PyTorch, or a stretch of kernels. `outside` are the tensors whose addresses a stretch is given."""
+
+    groups: list[Group]
+    is_native: bool
+    fresh: list[Ref]
+    outside: list[Value]
+    from_arena: list[Value]
+    dead: list[Value]
+
+
+class Plan:
+    """`kernels` has an artifact for each group that is not left to PyTorch. Any thread may call a plan."""
+
+    def __init__(
+        self, tape: Tape, groups: Sequence[Group], kernels: Mapping[Group, Artifact], target: Target, is_frozen: bool
+    ) -> None:
+        self._tape, self._target, self._on_gpu = tape, target, target.kind == "cuda"
+        loaded = {artifact: backends.load(artifact, target) for artifact in set(kernels.values())}
+        last = {value: n for n, group in enumerate(groups) for value in [*group.reads, *_made(group)]}
+        lives = {v: (n, last[v]) for n, g in enumerate(groups) if g in kernels for v in _made(g) if not v.escapes}
+        scratch = 0 if self._on_gpu else max((artifact.scratch[0] for artifact in loaded), default=0)
+        self._offsets, self._arena_bytes = arena.place(lives, scratch)
+        self._arenas: list[torch.Tensor] = []
+        self._outputs = Nested(tape.outputs)
+        returned = {ref.value for ref in self._outputs.refs}
+        dying: dict[Group, list[Value]] = defaultdict(list)
+        for value in last.keys() - returned:
+            dying[groups[last[value]]].append(value)
+        self._steps: list[_Step] = []
+        for is_native, run in itertools.groupby(groups, kernels.__contains__):
+            for own in [list(run)] if is_native else [[group] for group in run]:
+                self._steps.append(self._step(own, is_native, [value for group in own for value in dying[group]]))
+        packing = [group for group, artifact in kernels.items() if artifact.folded]
+        executables = {group: loaded[artifact] for group, artifact in kernels.items()}
+        self._bindings = Bindings(tape, executables, packing, returned.union(last), is_frozen)
+        self._copied = [position for position, value in tape.inputs.items() if value in set(self._bindings.copied)]
+        self.compared_bytes = 0  # of weights, by the latest call
+
+    def writes_a_weight(self, arguments: Sequence[Any]) -> bool:
+        """Whether an input that the graph writes overlaps one that it folds or packs. None did when it was recorded."""
+        if not (self._tape.written and self._copied):
+            return False
+        inputs, values = [*arguments, *self._tape.captured], self._tape.inputs
+        written, copied = (
+            np.array([(start := address(inputs[n]), start + values[n].nbytes) for n in own])
+            for own in (self._tape.written, self._copied)
+        )
+        return bool(((written[:, :1] < copied[:, 1]) & (copied[:, 0] < written[:, 1:])).any())
+
+    def _step(self, groups: list[Group], is_native: bool, dead: list[Value]) -> _Step:
+        reads = list(dict.fromkeys(value for group in groups for value in group.reads))
+        if not is_native:
+            return _Step(groups, False, [], [], [value for value in reads if value in self._offsets], dead)
+        fresh = [ref for group in groups for ref in group.outputs if ref.value.escapes]
+        used = dict.fromkeys([*reads, *(ref.value for ref in fresh)])
+        return _Step(groups, True, fresh, [v for v in used if not (v.is_constant or v in self._offsets)], [], dead)
+
+    def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        forks.follow_torch()
+        inputs = [*arguments, *self._tape.captured]
+        tensors = {value: inputs[n] for n, value in self._tape.inputs.items()}
+        with torch.no_grad(), torch_stream(str(self._target)) if self._on_gpu else contextlib.nullcontext():
+            if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
+                binding = self._bindings.made(tensors, self._link)
+            else:
+                binding = self._bindings.current(tensors, self._link)
+                self.compared_bytes = binding.compared_bytes
+            tensors |= binding.folded
+            block = self._take_arena()
+            for step, chain in zip(self._steps, binding.linked, strict=True):
+                if chain:
+                    for ref in step.fresh:
+                        tensors[ref.value] = empty(ref)
+                    chain([0, block.data_ptr(), *[tensors[value].data_ptr() for value in step.outside]])
+                else:
+                    for value in step.from_arena:
+                        tensors[value] = block.narrow(0, self._offsets[value], value.nbytes).view(value.dtype)
+                    run_ops(step.groups[0].ops, tensors, step.groups[0].outputs)
+                for value in step.dead:
+                    tensors.pop(value, None)
+            if not self._on_gpu:  # There, PyTorch's allocator knows when the stream is done with it.
+                self._arenas.append(block)
+        outputs = self._outputs.filled(tensors)
+        # A graph that needs gradients has no plan, so an input that has them was detached on its way here.
+        return tuple([y.detach() if getattr(y, "requires_grad", False) else y for y in outputs])
+
+    def _take_arena(self) -> torch.Tensor:
+        with contextlib.suppress(IndexError):
+            return self._arenas.pop()
+        device = str(self._target) if self._on_gpu else "cpu"
+        return torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
+
+    def _link(self, executables: Mapping[Group, Executable], constants: Mapping[Value, int]) -> list[_Chain | None]:
+        return [self._chain(step, executables, constants) if step.is_native else None for step in self._steps]
+
+    def _chain(self, step: _Step, executables: Mapping[Group, Executable], constants: Mapping[Value, int]) -> _Chain:
+        def place(value: Value, start: int) -> Place:
+            offset = start * value.dtype.itemsize
+            if value in constants:
+                return Place(0, constants[value] + offset)
+            if value in self._offsets:
+                return Place(1, self._offsets[value] + offset)
+            return Place(2 + step.outside.index(value), offset)
+
+        calls = [(executables[group], [place(*argument) for argument in group.arguments]) for group in step.groups]
+        return backends.chain(calls, self._target)
+
+
+def _made(group: Group) -> list[Value]:
+    return [ref.value for ref in group.outputs]

@@ -1,0 +1,115 @@
+"""What the back end did with a model."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rlsched.graph.fusion import Group
+from rlsched.graph.kernels import Entry
+from rlsched.graph.tape import Tape, Value
+from rlsched.tuning.progress import duration
+
+LOST_TO_PYTORCH = "its kernels were slower than PyTorch's operators, or ran out of time; raise trials or seconds"
+# They read a few rows of a table, so its size says nothing of their work.
+_LOOKUPS = ("embedding", "embedding_bag", "index", "index_select", "gather")
+_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+
+
+class Row(NamedTuple):
+    """A distinct workload. The times are seconds for one of its `calls`, in PyTorch and as a kernel; None if untimed.
+
+    `reason` says why PyTorch runs it, and is empty if the kernel does.
+    """
+
+    workload: str
+    calls: int
+    before: float | None
+    after: float | None
+    reason: str
+
+
+@dataclass(eq=False)
+class Summary:
+    """What became of one graph at one shape.
+
+    `uses` is by the position of a weight: why PyTorch computes with it, or "" if a kernel does.
+    """
+
+    left: Sequence[tuple[str, str]]
+    rows: Sequence[Row] = ()
+    uses: Mapping[int, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(tape: Tape, groups: Sequence[Group], entries: Sequence[Entry]) -> "Summary":
+        lost = {group for entry in entries if entry.verdict.reason for group in entry.groups}
+        uses: dict[Value, str] = {}
+        for group in sorted(groups, key=lambda own: not own.reason and own not in lost):
+            if group.ops[0].name not in _LOOKUPS:
+                use = LOST_TO_PYTORCH if group in lost else _with_remedy(group) if group.reason else ""
+                uses |= dict.fromkeys(group.reads, use)
+        for op in reversed(tape.folds):
+            for use in [uses[ref.value] for ref in op.results if ref.value in uses]:
+                uses |= {ref.value: use for ref in op.reads if ref.value not in uses}
+        return Summary(
+            [(op.name, group.reason) for group in groups if group.reason for op in group.ops],
+            [Row(e.workload.name, len(e.groups), e.verdict.before, e.verdict.after, e.verdict.reason) for e in entries],
+            {position: uses[value] for position, value in tape.inputs.items() if value in uses},
+        )
+
+
+def _with_remedy(group: Group) -> str:
+    if (name := group.ops[0].name) in _FUSED_LAYERS:
+        return f"PyTorch fuses its layers into {name}; call torch.backends.mha.set_fastpath_enabled(False) first"
+    return f"{name} has no kernel, as {group.reason}; write it with the operators that docs/workloads.md lists"
+
+
+@dataclass
+class Report:
+    """It prints as a table. `served` counts the calls of graphs that ran in kernels, and `missed` the rest by reason.
+
+    `left` counts what is not a workload, by (operator, why PyTorch runs it). `outside` names the submodules that were
+    in no graph of the first call. `compared` is the bytes of weights that cannot be watched, and are read at each call.
+    `measured` is the kernels that this process timed for the model, and `seconds` the time that compiling took.
+    """
+
+    rows: list[Row] = field(default_factory=list)
+    left: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    measured: int = 0
+    seconds: float = 0.0
+    served: int = 0
+    missed: collections.Counter[str] = field(default_factory=collections.Counter)
+    outside: list[str] = field(default_factory=list)
+    compared: int = 0
+
+    def _add(self, summary: Summary) -> None:
+        self.rows = sorted([*self.rows, *summary.rows], key=lambda row: -row.calls * (row.before or 0))
+        self.left.update(summary.left)
+
+    def to_json(self) -> dict[str, Any]:
+        left = [{"operator": name, "reason": why, "count": count} for (name, why), count in self.left.most_common()]
+        return vars(self) | {"rows": [row._asdict() for row in self.rows], "left": left, "missed": dict(self.missed)}
+
+    def __str__(self) -> str:
+        width = max([len("workload"), *(len(row.workload) for row in self.rows)])
+        lines = [f"{'workload':{width}}  count     PyTorch      kernel"] if self.rows else []
+        for name, calls, *times, reason in self.rows:
+            shown = "".join(
+                f"{duration(seconds) if isinstance(seconds, float) else 'not timed':>12}" for seconds in times
+            )
+            lines.append(f"{name:{width}}  {calls:5}{shown}" + (f"  left to PyTorch: {reason}" if reason else ""))
+        lines += [f"left to PyTorch: {count} x {name}, as {why}" for (name, why), count in self.left.most_common()]
+        lines += [f"in no graph, so unused or run by PyTorch: {', '.join(self.outside)}"] * bool(self.outside)
+        if self.compared:
+            lines.append(
+                f"{self.compared / 1e6:.3g} MB of weights are read again at each call, as a view of them or a CUDA "
+                "graph is alive, or torch does not own their memory; drop the views, or set the option freeze"
+            )
+        lines.append(f"{self.served} of {self.served + self.missed.total()} calls of graphs ran in kernels")
+        lines += [f"missed: {count} x {why}" for why, count in self.missed.most_common()]
+        return "\n".join([*lines, f"{self.measured} kernels were timed, and compiling took {self.seconds:.1f} s"])
+
+
+def merged(reports: Sequence[Report]) -> Report:
+    """Of a model whose parts were compiled separately."""
+    return Report(**{name: sum((vars(own)[name] for own in reports), zero) for name, zero in vars(Report()).items()})

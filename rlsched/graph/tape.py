@@ -1,0 +1,162 @@
+"""A graph at fixed shapes, as a list of operators. Views are not operators: each read names its own strides."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+
+@dataclass(eq=False)
+class Value:
+    """The memory of one input or result, of `size` elements.
+
+    One that `is_pinned` keeps PyTorch's layout, and one that `escapes` is a tensor of its own on every call.
+    """
+
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+    is_constant: bool = False
+    is_pinned: bool = False
+    escapes: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A strided view of a value."""
+
+    value: Value
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions, outermost in memory first."""
+        return sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds each element of its value once."""
+        return self.size == self.value.size and self.has_strides(dense_strides(self.shape, self.order))
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        return all(a == b or size < 2 for size, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def permuted(self, order: Sequence[int]) -> Ref:
+        return replace(self, shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
+
+    def in_memory_order(self) -> Ref:
+        """A whole view's value as a row-major tensor, without the sizes of 1."""
+        shape = tuple(self.shape[dim] for dim in self.order if self.shape[dim] > 1) or (1,)
+        return Ref(self.value, shape, dense_strides(shape))
+
+    def expanded(self, shape: Sequence[int]) -> Ref:
+        own = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The view itself, given a tensor that starts where the value does."""
+        if not self.offset and tensor.shape == self.shape and tensor.stride() == self.strides:
+            return tensor
+        return tensor.as_strided(self.shape, self.strides, int(tensor.storage_offset()) + self.offset)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    order = list(range(len(shape)) if order is None else order)
+    return tuple(math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def tensor_leaves(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Nested:
+    """Nested containers that hold refs. They are flattened once, since a plan fills them in at every call."""
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves, self._spec = tree_flatten(tree)
+        self.refs = [leaf for leaf in self._leaves if isinstance(leaf, Ref)]
+
+    def filled(self, tensors: Mapping[Value, torch.Tensor]) -> Any:
+        """With a tensor in place of each ref."""
+        leaves = [leaf.of(tensors[leaf.value]) if isinstance(leaf, Ref) else leaf for leaf in self._leaves]
+        return self._spec.unflatten(leaves)
+
+
+class Kind(enum.Enum):
+    POINTWISE = enum.auto()
+    PRODUCT = enum.auto()
+    CONVOLUTION = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass(eq=False)
+class Op:
+    """One call of `function`, with refs for tensors. An output is None where it is only a view of an argument.
+
+    An op `in_place` overwrote the whole of its first argument, and its output is a new value. Any other write is a
+    barrier that nothing moves across. `reason` says why PyTorch has to run the op.
+    """
+
+    name: str
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[Ref | None]
+    in_place: bool = False
+    is_barrier: bool = False
+    is_pure: bool = True
+    kind: Kind = Kind.OTHER
+    reason: str | None = None
+
+    @functools.cached_property
+    def arguments(self) -> Nested:
+        return Nested((list(self.args), self.kwargs))
+
+    @property
+    def reads(self) -> list[Ref]:
+        return list(self.arguments.refs)
+
+    def set_arguments(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        vars(self).pop("arguments", None)
+
+    @property
+    def results(self) -> list[Ref]:
+        return [ref for ref in self.outputs if ref]
+
+
+@dataclass
+class Tape:
+    """`inputs` has a value for each tensor among the arguments and then `captured`. `folds` read only constants.
+
+    `written` are the positions of the inputs that it writes into.
+    """
+
+    inputs: dict[int, Value] = field(default_factory=dict)
+    captured: list[torch.Tensor] = field(default_factory=list)
+    folds: list[Op] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)

@@ -1,0 +1,61 @@
+"""Timing each kernel beside PyTorch's own ops, in the model's order and on its weights, so with its cold caches."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+
+from rlsched import backends
+from rlsched.backends.artifact import Artifact
+from rlsched.graph.fusion import Group
+from rlsched.graph.pytorch import Tensors, run_ops
+from rlsched.graph.tape import Value
+from rlsched.measure import stalls
+from rlsched.measure.locks import turn_on
+from rlsched.runtime.arrays import torch_stream
+from rlsched.runtime.marks import address
+from rlsched.targets import Target
+
+_ROUNDS = 5  # after one that warms up
+_HEAD_START_CYCLES = 2_000_000  # about a millisecond
+
+
+def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, tuple[float, float]]:
+    """Each group's seconds in PyTorch, and as a kernel. Activations are made up, so no input is read or changed."""
+    on_gpu, loaded = target.kind == "cuda", {own: backends.load(own, target) for own in set(kernels.values())}
+
+    @functools.cache
+    def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int) -> torch.Tensor:
+        return torch.linspace(1, 1.9, size, dtype=torch.float32, device=device).to(dtype)
+
+    def contenders(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
+        values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs)]
+        tensors = {
+            v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n) for n, v in enumerate(values)
+        }
+        addresses = [address(tensors[value]) + start * value.dtype.itemsize for value, start in group.arguments]
+        (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
+        reads = {value: tensors[value] for value in group.reads}
+        return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
+
+    with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
+        pairs = list(map(contenders, kernels))
+        with turn_on(target):
+            # A stalled sample is not taken again at once, as its caches would then be warm.
+            timed = _gpu_seconds if on_gpu else stalls.Stopwatch(patience=0).sample
+            rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
+    before, after = ([*map(stalls.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
+    return dict(zip(kernels, zip(before, after, strict=True), strict=True))
+
+
+def _gpu_seconds(run: Callable[[], None]) -> float:
+    """The launches queue up behind a kernel that only waits, so the time that Python takes over them is left out."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -1,0 +1,1 @@
+"""The operator library: elementwise operators, reductions, products, convolutions, pooling and shapes, as stages."""

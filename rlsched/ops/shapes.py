@@ -1,0 +1,241 @@
+"""Operators that move elements. All but `pad`, `concatenate` and the `with_` ones are views, and add no stage."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rlsched.errors import Error
+from rlsched.ir.expr import Expr, Load, all_of, call, cast, select
+from rlsched.ops.builder import Index, View
+
+T = TypeVar("T")
+
+
+def dimension(dim: int, rank: int) -> int:
+    """Count a dimension from the front. As in PyTorch, a scalar accepts 0 and -1."""
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise Error(f"a tensor of rank {rank} has no dimension {dim}; use one from {-count} to {count - 1}")
+    return dim % count
+
+
+def replaced(items: Sequence[T], dim: int, *new: T) -> list[T]:
+    return [*items[:dim], *new, *items[dim + 1 :]]
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    columns = list(zip(*[[1] * (rank - len(shape)) + list(shape) for shape in shapes], strict=True))
+    if any(len(set(column) - {1}) > 1 for column in columns):
+        listed = " and ".join(str(tuple(shape)) for shape in shapes)
+        raise Error(f"the shapes {listed} do not broadcast; make their last sizes equal, or 1")
+    return tuple(map(max, columns))
+
+
+def broadcast_at(x: View, index: Index) -> Expr:
+    """The element that broadcasting puts at `index`."""
+    return x[[part if size > 1 else 0 for part, size in zip(index[len(index) - x.rank :], x.shape, strict=True)]]
+
+
+def expand(x: View, shape: Sequence[int]) -> View:
+    extra = len(shape) - x.rank
+    sizes = tuple(x.shape[dim - extra] if size == -1 and dim >= extra >= 0 else size for dim, size in enumerate(shape))
+    if broadcast_shape(x.shape, sizes) != sizes:
+        raise Error(f"the shape {x.shape} does not expand to {tuple(shape)}; only sizes of 1 can grow")
+    return x.builder.view(sizes, lambda index: broadcast_at(x, index))
+
+
+def reshape(x: View, shape: Sequence[int]) -> View:
+    known = math.prod(size for size in shape if size != -1)
+    sizes = [x.size // max(known, 1) if size == -1 else size for size in shape]
+    if math.prod(sizes) != x.size or list(shape).count(-1) > 1 or min(sizes, default=1) < 1:
+        raise Error(f"the shape {x.shape} cannot become {tuple(shape)}; keep its {x.size} elements")
+    return x.reshaped(sizes)
+
+
+def permute(x: View, dims: Sequence[int]) -> View:
+    order = [dimension(dim, x.rank) for dim in dims]
+    if sorted(order) != list(range(x.rank)):
+        raise Error(f"{tuple(dims)} does not permute the shape {x.shape}; name each dimension once")
+    return x.reindexed([x.shape[dim] for dim in order], lambda index: [index[order.index(d)] for d in range(x.rank)])
+
+
+def transpose(x: View, first: int = -2, second: int = -1) -> View:
+    a, b = dimension(first, x.rank), dimension(second, x.rank)
+    return permute(x, [{a: b, b: a}.get(dim, dim) for dim in range(x.rank)])
+
+
+def unsqueeze(x: View, dim: int) -> View:
+    dim = dimension(dim, x.rank + 1)
+    return x.reshaped([*x.shape[:dim], 1, *x.shape[dim:]])
+
+
+def squeeze(x: View, dims: Sequence[int]) -> View:
+    chosen = {dimension(dim, x.rank) for dim in dims}
+    return x.reshaped([size for dim, size in enumerate(x.shape) if size > 1 or dim not in chosen])
+
+
+def sliced(x: View, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> View:
+    dim = dimension(dim, x.rank)
+    kept = range(x.shape[dim])[start:stop:step]
+    shape = replaced(x.shape, dim, len(kept))
+    return x.reindexed(shape, lambda index: replaced(index, dim, index[dim] * kept.step + kept.start))
+
+
+def picked(x: View, dim: int, position: int) -> View:
+    dim = dimension(dim, x.rank)
+    size = x.shape[dim]
+    if not -size <= position < size:
+        raise Error(f"index {position} is outside a dimension of size {size}; use one from {-size} to {size - 1}")
+    return x.reindexed(replaced(x.shape, dim), lambda index: [*index[:dim], position % size, *index[dim:]])
+
+
+def with_slice(
+    x: View, part: View, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
+) -> View:
+    """`x` with `part` in place of that slice."""
+    if part.shape != (shape := sliced(x, dim, start, stop, step).shape):
+        raise Error(f"a tensor of shape {part.shape} does not fit a slice of {shape}; make their shapes equal")
+    dim = dimension(dim, x.rank)
+    kept = range(x.shape[dim])[start:stop:step]
+
+    def element(index: Index) -> Expr:
+        at = index[dim] - kept.start
+        inside = (at >= 0) & (at < len(kept) * step) & call("eq", at % step, 0)
+        return select(inside, cast(part[replaced(index, dim, at // step)], x.dtype), x[index])
+
+    return x.builder.compute(x.shape, element)
+
+
+def with_pick(x: View, part: View, dim: int, position: int) -> View:
+    position %= x.shape[dimension(dim, x.rank)]
+    return with_slice(x, unsqueeze(part, dim), dim, position, position + 1)
+
+
+def pixel_shuffle(x: View, factor: int) -> View:
+    *batch, channels, height, width = x.shape
+    blocks = reshape(x, [*batch, channels // factor**2, factor, factor, height, width])
+    moved = permute(blocks, [*range(len(batch)), -5, -2, -4, -1, -3])
+    return moved.reshaped([*batch, channels // factor**2, height * factor, width * factor])
+
+
+def pixel_unshuffle(x: View, factor: int) -> View:
+    *batch, channels, height, width = x.shape
+    blocks = reshape(x, [*batch, channels, height // factor, factor, width // factor, factor])
+    moved = permute(blocks, [*range(len(batch)), -5, -3, -1, -4, -2])
+    return moved.reshaped([*batch, channels * factor**2, height // factor, width // factor])
+
+
+def channel_shuffle(x: View, groups: int) -> View:
+    return transpose(reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]]), 1, 2).reshaped(x.shape)
+
+
+def split(x: View, sizes: int | Sequence[int], dim: int = 0) -> list[View]:
+    total = x.shape[dimension(dim, x.rank)]
+    if isinstance(sizes, int):
+        return [sliced(x, dim, start, start + sizes) for start in range(0, total, sizes)]
+    if sum(sizes) != total:
+        raise Error(f"the parts {tuple(sizes)} do not cover a dimension of size {total}; make them add up to it")
+    return [sliced(x, dim, sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
+
+
+def flip(x: View, dims: Sequence[int]) -> View:
+    for dim in dims:
+        x = sliced(x, dim, step=-1)
+    return x
+
+
+def repeat(x: View, counts: Sequence[int]) -> View:
+    sizes = [1] * (len(counts) - x.rank) + list(x.shape)
+    pairs = list(zip(counts, sizes, strict=True))
+    tiled = expand(x.reshaped([n for size in sizes for n in (1, size)]), [n for pair in pairs for n in pair])
+    return tiled.reshaped([count * size for count, size in pairs])
+
+
+def repeat_interleave(x: View, count: int, dim: int) -> View:
+    dim = dimension(dim, x.rank)
+    wide = expand(unsqueeze(x, dim + 1), [*x.shape[: dim + 1], count, *x.shape[dim + 1 :]])
+    return wide.reshaped([*x.shape[:dim], x.shape[dim] * count, *x.shape[dim + 1 :]])
+
+
+def diagonal(x: View, offset: int = 0, first: int = 0, second: int = 1) -> View:
+    pair = [dimension(first, x.rank), dimension(second, x.rank)]
+    x = permute(x, [*(dim for dim in range(x.rank) if dim not in pair), *pair])
+    row, column = max(-offset, 0), max(offset, 0)
+    shape = [*x.shape[:-2], min(x.shape[-2] - row, x.shape[-1] - column)]
+    return x.reindexed(shape, lambda index: [*index[:-1], index[-1] + row, index[-1] + column])
+
+
+def roll(x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
+    if not dims:
+        return roll(x.reshaped([x.size]), shifts, [0]).reshaped(x.shape)
+    totals = [0] * x.rank
+    for shift, dim in zip(shifts, dims, strict=True):
+        totals[dimension(dim, x.rank)] += shift
+    return x.reindexed(x.shape, lambda index: [(i - t) % n for i, t, n in zip(index, totals, x.shape, strict=True)])
+
+
+def unfold(x: View, dim: int, size: int, step: int) -> View:
+    dim = dimension(dim, x.rank)
+    shape = [*replaced(x.shape, dim, (x.shape[dim] - size) // step + 1), size]
+    return x.reindexed(shape, lambda index: replaced(index[:-1], dim, index[dim] * step + index[-1]))
+
+
+def read_padded(x: View, index: Index, fill: float = 0.0) -> Expr:
+    """The element at `index`, or `fill` outside the shape."""
+    inside = all_of((part >= 0) & (part < size) for part, size in zip(index, x.shape, strict=True))
+    element = x[index]
+    if fill == 0 and math.copysign(1, fill) > 0 and isinstance(element, Load) and element.mask is inside:
+        return element
+    return select(inside, element, cast(fill, x.dtype))
+
+
+def pad(x: View, widths: Sequence[tuple[int, int]], fill: float = 0.0, mode: str = "constant") -> View:
+    """Add (before, after) elements to each dimension; a negative width crops. The modes are PyTorch's."""
+    if not any(before or after for before, after in widths):
+        return x
+    shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, widths, strict=True)]
+    if mode in ("constant", "circular") and min(kept) < (mode == "circular"):
+        raise Error(f"{mode} padding of {list(widths)} crops too much of the shape {x.shape}; crop less")
+    if mode == "circular":
+        # What is cropped does not wrap around.
+        starts = [max(-before, 0) for before, _ in widths]
+        x = x.reindexed(kept, lambda index: [part + start for part, start in zip(index, starts, strict=True)])
+        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode != "constant":
+        room = {"reflect": -1, "circular": 0, "replicate": math.inf}[mode]
+        if any(max(width) > size + room for size, width in zip(x.shape, widths, strict=True)):
+            raise Error(f"{mode} padding of {list(widths)} is too wide for the shape {x.shape}; use less")
+
+    def wrapped(at: Expr, last: int) -> Expr:
+        if mode == "reflect":
+            return last - call("abs", last - call("abs", at))
+        return at % (last + 1) if mode == "circular" else call("min", call("max", at, 0), last)
+
+    def element(index: Index) -> Expr:
+        source = [part - before for part, (before, _) in zip(index, widths, strict=True)]
+        if mode == "constant":
+            return read_padded(x, source, fill)
+        return x[[wrapped(part, size - 1) for part, size in zip(source, x.shape, strict=True)]]
+
+    return x.builder.compute(shape, element)
+
+
+def concatenate(parts: Sequence[View], dim: int = 0) -> View:
+    dim = dimension(dim, parts[0].rank)
+    if len({(part.rank, *replaced(part.shape, dim)) for part in parts}) > 1:
+        listed = ", ".join(str(part.shape) for part in parts)
+        raise Error(f"cannot join the shapes {listed} along dimension {dim}; make their other sizes equal")
+    if len(parts) == 1:
+        return parts[0]
+
+    def element(index: Index, group: Sequence[View] = parts, start: int = 0) -> Expr:
+        # Halving keeps the expression shallow however many parts there are.
+        if len(group) == 1:
+            return group[0][replaced(index, dim, index[dim] - start)]
+        left, right = group[: len(group) // 2], group[len(group) // 2 :]
+        middle = start + sum(part.shape[dim] for part in left)
+        return select(index[dim] < middle, element(index, left, start), element(index, right, middle))
+
+    return parts[0].builder.compute(replaced(parts[0].shape, dim, sum(part.shape[dim] for part in parts)), element)

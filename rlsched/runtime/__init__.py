@@ -1,0 +1,1 @@
+"""Calling a built kernel: arrays, watching weights for changes, and export."""

@@ -1,0 +1,97 @@
+"""A quick way to call a kernel on torch tensors like those of a call that has just passed every check.
+
+Loops and lists over the arguments would cost as much as all the rest, so the function is written out for their number.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+from rlsched.backends import Executable, cpu, cuda
+from rlsched.runtime.arrays import TorchArrays, torch_allocator
+
+# Takes a call's arguments. Gives the outputs, or None if the arguments need the full checks.
+Shortcut = Callable[..., Sequence[Any] | None]
+
+
+def shortcut(
+    executable: Executable,
+    arrays: TorchArrays,
+    inputs: Sequence[Any],
+    arity: int,
+    constants: tuple[int, ...],
+    unchanged: Mapping[int, Callable[[Any], bool]],
+    is_current: Callable[[], bool] | None,
+) -> Shortcut:
+    """It keeps the present folded buffers, which nothing writes to again, so that calls need no lock.
+
+    `unchanged` has a test for each input that they were made from, and `is_current` one for the Modules.
+    """
+    folded: Sequence[int] | None = None
+    names: dict[str, Any] = {
+        "alike": arrays.likeness(inputs),
+        "forward_ad": arrays.torch.autograd.forward_ad,
+        "dispatch_modes": arrays.torch._C._len_torch_dispatch_stack,
+        "is_current": is_current,
+        "address": arrays.address,
+    }
+    if isinstance(executable, cpu.Executable):
+        buffers, folded = executable.folded
+        pack = struct.Struct(f"{len(inputs) + len(arrays.makers) + len(folded) + 1}Q").pack
+        names |= {"run": executable.entry, "scratch": executable.scratch, "pack": pack, "alive": (executable, buffers)}
+        names |= {f"folded{n}": address for n, address in enumerate(folded)}
+    elif isinstance(executable, cuda.Executable):
+        core = arrays.torch._C
+        names |= {
+            "launch": executable.launcher(torch_allocator(arrays.device)),
+            "device": arrays.device.index,
+            "current_device": core._cuda_getDevice,
+            "current_stream": core._cuda_getCurrentRawStream,
+            "is_capturing": core._cuda_isCurrentStreamCapturing,
+        }
+    names |= {f"x{n}": inputs[n] for n in range(arity, len(inputs))}
+    names |= {f"make{n}": make for n, make in enumerate(arrays.makers)}
+    names |= {f"unchanged{n}": test for n, test in unchanged.items()}
+    names |= {f"at{n}": arrays.address(inputs[n]) for n in unchanged}
+    counts = arity, len(inputs), len(arrays.makers), None if folded is None else len(folded)
+    exec(_code(*counts, constants, tuple(unchanged), is_current is not None), names)
+    return names.pop("call")
+
+
+@functools.cache
+def _code(
+    arity: int,
+    inputs: int,
+    outputs: int,
+    folded: int | None,
+    constants: tuple[int, ...],
+    watched: tuple[int, ...],
+    has_modules: bool,
+) -> CodeType:
+    """`folded` is the number of a CPU kernel's folded buffers, and None on a GPU."""
+
+    def each(form: str, count: int) -> str:
+        return "".join(form.format(n=n) for n in range(count))
+
+    tests = ["forward_ad._current_level < 0", "not dispatch_modes()"]
+    tests += [*["is_current()"] * has_modules, f"alike({each('x{n}, ', inputs)})"]
+    for n in range(inputs):
+        # data_ptr() is quicker, but would clear the mark by which another kernel watches a constant.
+        address = f"address(x{n})" if n in constants else f"x{n}.data_ptr()"
+        tests.append(f"unchanged{n}(x{n})" if n in watched else f"(at{n} := {address})")
+    frame = each("at{n}, ", inputs) + each("(y{n} := make{n}()).data_ptr(), ", outputs)
+    if folded is None:
+        tests += [f"not ({each('at{n} | ', inputs)}0) % {cuda.ALIGNMENT}"]
+        tests += ["current_device() == device", "not is_capturing()"]
+        run = f"launch(current_stream(device), ({frame}))"
+    else:
+        run = f"run(pack({frame}{each('folded{n}, ', folded)}scratch()))"
+    lines = [
+        f"def call({each('x{n}, ', arity)}):",
+        f"    if {' and '.join(tests)}:",
+        f"        {run}",
+        f"        return {each('y{n}, ', outputs)}",
+    ]
+    return compile("\n".join(lines), "<rlsched shortcut>", "exec")

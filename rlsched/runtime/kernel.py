@@ -1,0 +1,259 @@
+"""A tuned kernel, as users call, copy and save it."""
+
+import base64
+import contextlib
+import copy
+import operator
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlsched import backends
+from rlsched.backends import cuda
+from rlsched.backends.artifact import Artifact
+from rlsched.errors import Error
+from rlsched.files import write_versioned
+from rlsched.frontend.structure import pack
+from rlsched.runtime import export, forks
+from rlsched.runtime.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
+from rlsched.runtime.fast_call import Shortcut, shortcut
+from rlsched.runtime.registry import KERNELS, register
+from rlsched.runtime.weights import Stamp, stamp
+from rlsched.schedule import Schedule
+from rlsched.targets import Target
+
+if TYPE_CHECKING:
+    from rlsched.runtime.modules import Origin
+
+FORMAT = "rlsched kernel"
+FORMAT_VERSION = 1
+_NO_MEMORY = (
+    "an input has no memory of its own, as under vmap, jvp, torch.export or a wrapper subclass; give plain tensors"
+)
+
+
+class Kernel:
+    """Call it as the function that was tuned, with torch tensors, NumPy arrays or CuPy arrays. It is for inference.
+
+    `latency` is the seconds of one call from a fresh timing, or None if it was never timed. `schedule` prints as its
+    loop nest, `source` is its LLVM IR or CUDA C++, and `report` says how it was found.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        target: Target,
+        artifact: Artifact,
+        latency: float | None,
+        structure: Any = None,
+        bound: Sequence[Any] = (),
+        report: Mapping[str, Any] | None = None,
+        promised: Collection[int] = (),
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        """`bound` are the tensors that `function` captured, and `promised` the inputs named in `constants=`."""
+        self.schedule, self.source, self.latency, self.report = schedule, artifact.source, latency, dict(report or {})
+        self.target, self._artifact, self._structure, self._bound = target, artifact, structure, tuple(bound)
+        self._executable: backends.Executable | None = None
+        self._kinds: dict[type, tuple[Arrays, Arrays]] = {}
+        self._adopted: dict[Arrays, tuple[Any, ...]] = {}
+        self._arity, self._promised = len(schedule.workload.inputs) - len(self._bound), sorted(promised)
+        self._on_gpu = target.kind == "cuda"
+        self._watched = schedule.workload.constants if artifact.folded else ()
+        self._stamps: dict[int, Stamp] = {}
+        self._origin: Origin | None = None
+        if function is not None:
+            from rlsched.runtime.modules import origin_of  # It imports torch.
+
+            self._origin = origin_of(function, self._bound)
+        self._lock = forks.lock()
+        self._shortcut: Shortcut = _no_shortcut
+        self._handle = register(self, schedule.workload.key)
+
+    def __call__(self, *inputs: Any) -> Any:
+        if len(inputs) != self._arity:
+            raise Error(f"the kernel takes {self._arity} inputs, not {len(inputs)}; pass those that it was tuned for")
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from rlsched.runtime.torch_operator import call
+
+            outputs: Sequence[Any] = call(inputs, self._bound, self._handle)
+        else:
+            outputs = self._shortcut(*inputs) or self._checked_call(inputs)
+        if self._structure is None:
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return pack(self._structure, outputs)
+
+    def _outputs(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
+        return self._shortcut(*inputs) or self._checked_call(inputs)
+
+    def _checked_call(self, given: tuple[Any, ...]) -> list[Any]:
+        forks.follow_torch()
+        bound = self._follow()
+        example = given[0] if given else bound[0] if bound else np.empty(0)
+        arrays, captured = self._kinds.get(type(example)) or self._first_call(example)
+        inputs = given + bound
+        dense = [arrays.dense(position, value) for position, value in enumerate(given)]
+        adopted = self._adopted.get(arrays) or map(captured.adopt, bound)
+        dense += [captured.dense(position, value) for position, value in enumerate(adopted, self._arity)]
+        outputs = arrays.empty()
+        kinds = [arrays] * len(given) + [captured] * len(bound) + [arrays] * len(outputs)
+        addresses, executable = _addresses(kinds, dense + outputs), self._executable
+        assert executable is not None
+        with contextlib.ExitStack() as stack:
+            if self._on_gpu:
+                stack.enter_context(arrays.stream())
+                if cuda.is_capturing():  # The graph folds the constants again at each replay.
+                    executable.run(addresses)
+                    return outputs
+            if self._watched:
+                stack.enter_context(self._lock)
+                if not (self._stamps and all(own.holds(inputs[n]) for n, own in self._stamps.items())):
+                    stamps = self._stamp(inputs)
+                    addresses = _addresses(kinds, dense + outputs)  # Stamping may move a weight.
+                    if isinstance(executable, cuda.Executable) and not all(own.is_free for own in stamps.values()):
+                        executable.run_unfolded(addresses)
+                        return outputs
+                    executable.setup(addresses)
+                    self._stamps = stamps
+            executable.run(addresses)
+            is_plain = all(map(operator.is_, dense[: self._arity], given))
+            if is_plain and isinstance(arrays, TorchArrays):
+                self._learn_shortcut(executable, arrays, dense, bound)
+        return outputs
+
+    def _stamp(self, inputs: Sequence[Any]) -> dict[int, Stamp]:
+        self._stamps, self._shortcut = {}, _no_shortcut
+        # Captured NumPy arrays come from `load`, and nobody else has them.
+        promised = [place for place, n in enumerate(self._watched) if n in self._promised or self._owns(n)]
+        return dict(zip(self._watched, stamp([inputs[n] for n in self._watched], promised, inputs), strict=True))
+
+    def _owns(self, position: int) -> bool:
+        return position >= self._arity and isinstance(self._bound[position - self._arity], np.ndarray)
+
+    def _learn_shortcut(
+        self, executable: backends.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
+    ) -> None:
+        with self._lock:
+            if bound is self._bound and all(map(operator.is_, dense[self._arity :], self._adopted.get(arrays, bound))):
+                tests = {n: own.holds for n, own in self._stamps.items() if not self._owns(n)}
+                is_current = self._origin.is_current if self._origin else None
+                constants = self.schedule.workload.constants
+                self._shortcut = shortcut(executable, arrays, dense, self._arity, constants, tests, is_current)
+
+    def _first_call(self, example: Any) -> tuple[Arrays, Arrays]:
+        """How the arguments are handled, and how the captured tensors are."""
+        with self._lock:
+            self._executable = self._executable or backends.load(self._artifact, self.target)
+        workload = self.schedule.workload
+        arrays = captured = arrays_for(example, workload.inputs, workload.outputs, self.target)
+        if all(isinstance(value, np.ndarray) for value in self._bound):
+            self._adopted[arrays] = tuple(map(arrays.adopt, self._bound))
+        elif isinstance(arrays, NumpyArrays):  # A NumPy view of a weight would hide writes to it.
+            captured = TorchArrays(workload.inputs, (), self.target, is_detached=True)
+        self._kinds[type(example)] = arrays, captured
+        return arrays, captured
+
+    def _follow(self) -> tuple[Any, ...]:
+        """The captured tensors, after any change to the Modules that they came from."""
+        if self._origin:
+            with self._lock:
+                if not self._origin.is_current():
+                    self._shortcut = _no_shortcut
+                    self._bound = self._origin.follow(self.schedule.workload, self._structure, self._bound)
+        return self._bound
+
+    def repack(self) -> None:
+        """Read the constants again at the next call.
+
+        Call it after a write to memory that was named in `constants=` and is not torch's own, such as a NumPy array.
+        """
+        with self._lock:
+            self._stamps, self._shortcut = {}, _no_shortcut
+
+    def _arguments(self, is_pickled: bool) -> tuple[Any, ...]:
+        function = self._origin.own_function(is_pickled) if self._origin else None
+        with contextlib.suppress(*[Error] * (function is not None)):  # Such a copy raises when it is called.
+            self._follow()
+        fixed = self.schedule, self.target, self._artifact, self.latency, self._structure
+        return *fixed, self._bound, self.report, self._promised, function
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._arguments(is_pickled=True)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, function = state
+        Kernel.__init__(self, *arguments)
+        if function is not None:
+            from rlsched.runtime.modules import Origin
+
+            self._origin = Origin(function)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
+        memo[id(self)] = twin = object.__new__(type(self))
+        state = self._arguments(is_pickled=False)
+        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo)))  # The first five never change.
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one JSON file for `rlsched.load`: the workload, the trace and any captured tensors, and no code."""
+        fields = {
+            "target": str(self.target),
+            "workload": self.schedule.workload.to_json(),
+            "trace": self.schedule.trace,
+            "structure": self._structure,
+            "bound": [base64.b64encode(values).decode() for values in self._captured_bytes()],
+            "report": self.report,
+            "promised": self._promised,
+        }
+        write_versioned(Path(path).expanduser(), FORMAT, FORMAT_VERSION, fields)
+
+    def export(self, folder: str | os.PathLike[str], name: str = "kernel") -> list[Path]:
+        """Write a C header with an object file or CUDA source, and each captured tensor's bytes. Returns the files."""
+        workload = self.schedule.workload
+        files = export.files(name, workload, self.target, self._artifact)
+        for buffer, values in zip(workload.inputs[self._arity :], self._captured_bytes(), strict=True):
+            files[f"{name}.{buffer.name}.bin"] = values
+        return export.write(Path(folder).expanduser(), name, files)
+
+    def _captured_bytes(self) -> list[bytes]:
+        found = []
+        for buffer, value in zip(self.schedule.workload.inputs[self._arity :], self._follow(), strict=True):
+            shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
+            if (shape, dtype) != (buffer.shape, buffer.dtype) or getattr(value, "is_meta", False):
+                raise Error(
+                    f"a captured tensor is now {dtype}{list(shape)} on {value.device}, but the kernel is for "
+                    f"{buffer.dtype}{list(buffer.shape)}; convert it back, or call tune again"
+                )
+            found.append((value if isinstance(value, np.ndarray) else value.clone().numpy(force=True)).tobytes())
+        return found
+
+    def __repr__(self) -> str:
+        timing = "never timed" if self.latency is None else f"{self.latency * 1e6:.1f} us"
+        return f"<Kernel for {self.schedule.workload.name} on {self.target}, {timing}>"
+
+
+def _addresses(kinds: Sequence[Arrays], arrays: Sequence[Any]) -> list[int]:
+    try:
+        addresses = [kind.address(array) for kind, array in zip(kinds, arrays, strict=True)]
+    except RuntimeError as error:
+        raise Error(_NO_MEMORY) from error
+    if 0 in addresses:
+        raise Error(_NO_MEMORY)
+    return addresses
+
+
+def _no_shortcut(*_: Any) -> None:
+    return None
+
+
+def _forget_shortcuts() -> None:
+    """So that a forked child's first call decides how many threads it has."""
+    for kernel in list(KERNELS.values()):
+        kernel._shortcut = _no_shortcut
+
+
+os.register_at_fork(after_in_child=_forget_shortcuts)

@@ -1,0 +1,126 @@
+"""Marking a torch storage so that any write to it shows.
+
+The mark is PyTorch's copy-on-write flag with no second owner, so nothing is ever copied. Whatever asks for a writable
+pointer clears it: an in-place operator, a fused optimiser, `numpy()`, and also `data_ptr()`. A view outside torch that
+exists already can write without asking, so a storage is marked only while all that holds it is known.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from rlsched.runtime import forks, mapped_files
+
+_C: Any = torch._C
+_is_marked, _start_of, _use_count = _C._is_cow_tensor, _C._data_address, _C.TensorBase._use_count
+# Attributes of a storage. Several watchers may share one, and the token tells them that it has been marked anew.
+_TOKEN, _FOREIGN = "_rlsched_token", "_rlsched_foreign"
+_LOCK = forks.lock()
+_markings = 0
+
+
+def address(tensor: Tensor) -> int:
+    """As `data_ptr()`, but it leaves the mark. It is 0 for a tensor without memory."""
+    return (start := _start_of(tensor)) and start + tensor.storage_offset() * tensor.itemsize
+
+
+def places(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Equal for tensors at the same addresses, and quicker to find."""
+    return *map(_start_of, tensors), *map(Tensor.storage_offset, tensors)
+
+
+def summary(tensors: Sequence[Tensor]) -> object | None:
+    """Equal to an earlier one of tensors in the same `places` only if none has been written since. None says nothing.
+
+    It is quicker than a test of each. If all are still marked and nothing has been marked anew, no mark was cleared.
+    """
+    if not all(map(_is_marked, tensors)):
+        return None
+    return _markings, [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def holders(tensor: Tensor) -> int:
+    """A count that falls when a view of the tensor's memory is dropped."""
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) + _use_count(tensor)
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether `mark` found that torch does not own the memory, as after `from_numpy` or `share_memory_`."""
+    return hasattr(tensor.untyped_storage(), _FOREIGN)
+
+
+def mark(tensors: Sequence[Tensor], beside: Sequence[Tensor]) -> list[Callable[[Tensor], bool] | None]:
+    """For each tensor, a test that another is the same view and has not been written since; or None if there is none.
+
+    Those `beside` them are known not to be views outside torch. A weight that is mapped from a file may move.
+    """
+    with _LOCK:
+        families: dict[UntypedStorage, dict[int, Tensor]] = {own.untyped_storage(): {} for own in tensors}
+        for tensor in (own for own in (*tensors, *beside) if not _token(own)):
+            family = families.get(tensor.untyped_storage(), {})
+            family.update({id(own): own for own in (tensor, tensor._base) if own is not None})
+        private = [own for family in families.values() if (own := list(family.values())) and _is_private(own)]
+        if any(first.is_cuda for first, *_ in private) and has_cuda_graphs():
+            private = [family for family in private if not family[0].is_cuda]
+        mapped_files.move(private, _is_private)
+        for first, *_ in private:
+            _set_mark(first)
+        return [_test(tensor) if _token(tensor) else None for tensor in tensors]
+
+
+def _token(tensor: Tensor) -> int | None:
+    return getattr(tensor.untyped_storage(), _TOKEN, None) if _is_marked(tensor) else None
+
+
+def _is_private(family: Sequence[Tensor]) -> bool:
+    """Whether only these hold their storage. NumPy holds a tensor of its own, and DLPack the one that it was given."""
+    views = sum(tensor._base is not None for tensor in family)
+    if sum(map(_use_count, family)) != len(family) + views:
+        return False
+    return _C._storage_Use_Count(family[0].untyped_storage()._cdata) == len(family) + 1
+
+
+def has_cuda_graphs() -> bool:
+    """Whether one is alive. Its replays write without asking, but its capture cleared the marks of what it writes."""
+    kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+    return _find_cuda_graphs(tuple(map(sys.getrefcount, kinds)))
+
+
+@functools.lru_cache(maxsize=1)
+def _find_cuda_graphs(references: tuple[int, ...]) -> bool:
+    """Each instance refers to its class, so the slow search is repeated only when the `references` to those change."""
+    return any(issubclass(type(own), torch.cuda.CUDAGraph) for own in gc.get_objects())
+
+
+def _set_mark(tensor: Tensor) -> None:
+    global _markings
+    storage, _markings = tensor.untyped_storage(), _markings + 1
+    setattr(storage, _TOKEN, _markings)  # First, so that no thread finds the new flag with the old token.
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        if not mapped_files.parent_of(storage._cdata):
+            setattr(storage, _FOREIGN, True)
+
+
+def _test(tensor: Tensor) -> Callable[[Tensor], bool]:
+    token, offset, strides, is_negated = _token(tensor), tensor.storage_offset(), tensor.stride(), tensor.is_neg()
+    # The version is how code that writes through a bare pointer tells PyTorch of it.
+    version = None if tensor.is_inference() else tensor._version
+
+    def is_unchanged(other: Tensor) -> bool:
+        return (
+            _is_marked(other)
+            and getattr(other.untyped_storage(), _TOKEN, None) == token
+            and other.storage_offset() == offset
+            and other.stride() == strides
+            and other.is_neg() == is_negated
+            and (version is None or other.is_inference() or other._version == version)
+        )
+
+    return is_unchanged

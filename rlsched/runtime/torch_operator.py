@@ -1,0 +1,31 @@
+"""Kernels as one torch custom operator, so that torch.compile keeps a call of one inside its graph."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rlsched.errors import Error
+from rlsched.runtime.registry import KERNELS
+
+_LIBRARY = torch.library.Library("rlsched", "DEF")
+_LIBRARY.define("kernel(Tensor[] inputs, str handle) -> Tensor[]")
+
+
+def _run(inputs: Sequence[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    return list(KERNELS[handle]._outputs(tuple(inputs)))
+
+
+def _shapes(inputs: Sequence[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    return [
+        inputs[0].new_empty(b.shape, dtype=getattr(torch, b.dtype)) for b in KERNELS[handle].schedule.workload.outputs
+    ]
+
+
+_LIBRARY.impl("kernel", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("rlsched::kernel", _shapes, lib=_LIBRARY)
+
+
+def call(inputs: Sequence[torch.Tensor], captured: Sequence[object], handle: str) -> list[torch.Tensor]:
+    if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in [*inputs, *captured]):
+        raise Error("an input or a parameter needs a gradient, and a kernel has none; call it under torch.no_grad()")
+    return torch.ops.rlsched.kernel(list(inputs), handle)

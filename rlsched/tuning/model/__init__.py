@@ -1,1 +1,0 @@
-"""The torch.compile back end. A graph goes through recording, marking, layouts, fusion, tasks and plan, in turn."""

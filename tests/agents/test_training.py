@@ -1,0 +1,207 @@
+"""Training runs and their evaluation, on real timings."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import sqlite3
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import rlsched
+from rlsched import targets
+from rlsched.agents.models.agent import Agent
+from rlsched.agents.models.inference import Trained, read_weights
+from rlsched.agents.training.runs import Run
+from rlsched.cli import main
+from rlsched.cost.analysis import analyse
+from rlsched.evaluation import comparison, curves
+from rlsched.measure.session import setting_of
+from rlsched.schedule import replay
+
+SPECS = ["matmul:m=16,n=32,k=8", "row_sum:m=8,n=100"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "a"
+    return rlsched.train(folder, SPECS, held_out=["row_sum:m=12,n=80"], target="cpu", minutes=0.05)
+
+
+def test_training_logs_what_users_watch(run):
+    events = EventAccumulator(str(run.folder)).Reload()
+    assert set(events.Tags()["scalars"]) >= {
+        *("measured/reward", "measured/per_second", "measured/share_of_moves_masked", "failures/wrong_result"),
+        *("held_out/gflops_policy", "held_out/gflops_random", "cost_model/held_out_rank_correlation"),
+        *("ppo/policy_loss", "ppo/value_loss", "ppo/entropy", "ppo/kl", "imitation/loss"),
+    }
+    assert b"in vector(" in events.Tensors("best_schedule/0/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_held_out_workloads_never_reach_the_records(run):
+    assert {workload.name for workload, _ in run.records().contents()} <= set(SPECS)
+
+
+def test_missing_weights_are_learned_again_from_the_records(run, tmp_path):
+    """The stored times are replaced by a rule that the analytic model does not know, so only learning can fit them."""
+    folder = shutil.copytree(run.folder, tmp_path / "copy")
+    (copy := Run.open(folder)).weights.unlink()
+    cases = []
+    with contextlib.closing(copy.records()) as records:
+        for (workload, target), own in copy.data(records).items():
+            analyses = [analyse(replay(workload, record.trace), target) for record in own]
+            truth = np.array([a.log_seconds + 4 * a.features[a.heaviest].accumulators for a in analyses])
+            timed = [record._replace(latency=float(np.exp(t))) for record, t in zip(own, truth, strict=True)]
+            records.revise(workload, setting_of(target), timed)
+            cases.append((analyses, truth))
+    kernel = rlsched.tune(SPECS[0], target="cpu", trials=0, policy=folder)
+    assert str(folder) in kernel.report["guide"]
+    before, after = (
+        np.mean([np.std(guide.predict(analyses)[0] - truth) for analyses, truth in cases])
+        for guide in (Agent("untrained"), Trained("learned", read_weights(copy.weights)))
+    )
+    assert after < before / 2
+
+
+def test_records_from_another_machine_are_learned_from_and_kept_apart(run, tmp_path):
+    folder = shutil.copytree(run.folder, tmp_path / "moved")
+    data, here = json.loads((folder / "run.json").read_text()), run.targets[0]
+    (folder / "run.json").write_text(json.dumps({**data, "targets": [{**data["targets"][0], "model": "another"}]}))
+    with contextlib.closing(sqlite3.connect(folder / "records.sqlite", isolation_level=None)) as db:
+        db.execute("UPDATE records SET setting = replace(setting, ?, '|another|')", (f"|{here.model}|",))
+    with pytest.raises(rlsched.Error, match="timings do not mix"):
+        rlsched.train(folder, minutes=0.01)
+    again = rlsched.train(folder, minutes=0.01, learning=1)
+    assert (again.rounds, again.figures["records"]) == (run.rounds + 1, run.figures["records"])
+    assert "measured/reward" in run.figures and "measured/reward" not in again.figures
+    theirs = again.data(again.records())
+    rlsched.train(folder, minutes=0.01, target="cpu")
+    both = (added := Run.open(folder)).data(added.records())
+    assert {task.target.model for task in both} == {"another", here.model}
+    assert {task: both[task] for task in theirs} == theirs
+
+
+@pytest.mark.parametrize(
+    ("workloads", "threads"), [(1, [1, 2]), (5, [1, 1, 2, 2, 1]), (20, [1] * 8 + [2] * 8 + [1] * 4)]
+)
+def test_workloads_are_dealt_among_targets(workloads, threads):
+    devices = [dataclasses.replace(targets.resolve("cpu"), threads=n) for n in (1, 2)]
+    tasks = Run(None, devices, [], list(range(workloads)), []).tasks()
+    assert [task.target.threads for task in tasks] == threads
+    assert {task.workload for task in tasks} == set(range(workloads))
+
+
+def test_fine_tuning_starts_from_the_given_weights_and_reports_against_them(run, tmp_path):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    options = {"held_out": ["row_sum:m=9,n=70"], "target": "cpu", "start_from": run.folder, "minutes": 0.02}
+    with pytest.raises(KeyboardInterrupt):
+        rlsched.train(tmp_path / "b", SPECS[1:], progress=stop, **options)
+    torch.testing.assert_close(
+        Run.open(tmp_path / "b").agent().networks.state_dict(), run.agent().networks.state_dict()
+    )
+    figures = rlsched.train(tmp_path / "b", SPECS[1:], **options).figures
+    ratio = figures["held_out/gflops_policy"] / figures["held_out/gflops_start"]
+    assert figures["held_out/policy_over_start"] == pytest.approx(ratio)
+    with pytest.raises(rlsched.Error, match="weights of its own"):
+        rlsched.train(run.folder, start_from=tmp_path / "b")
+
+
+def test_every_method_is_evaluated_and_a_rerun_only_reports(run, tmp_path, capsys):
+    def evaluate(*more):
+        sizes = ["--trials", "2", "--seeds", "1", "--long-trials", "4", "--target", "cpu", "--out", str(tmp_path / "e")]
+        with pytest.raises(SystemExit) as stopped:
+            main(["evaluate", "row_sum:m=10,n=90", "--policy", str(run.folder), *sizes, *more])
+        return stopped.value.code, *capsys.readouterr()
+
+    code, report, progress = evaluate()
+    assert (code, progress) == (0, "1 of 1: row_sum:m=10,n=90\n")
+    for name in ("random", "evolution", "prior", "guided-evolution", "nearest", "imitation", "policy", "learned"):
+        assert f"\n| {name} | " in report
+    assert "The long evolution's own winner reaches" in report
+    assert "imitation" in (tmp_path / "e" / "curves.svg").read_text()
+    assert evaluate() == (0, report, "")
+    (tmp_path / "report.md").write_text("mine")
+    for more, remedy in [
+        (["--out", str(tmp_path)], "report.md: it exists and is not an rlsched evaluation's report"),
+        (["--seeds", "2"], "was made with seeds 1, not 2"),
+        ([SPECS[1]], "evaluate it on other workloads"),
+        (["--method", "polcy"], "did you mean 'policy'"),
+        (["--method", "absent:Agent"], "No module named 'absent'"),
+        (["--method", "builtins:dict"], "no method `propose`"),
+        (
+            ["--method", "rlsched.agents.search.strategies:RandomSearch"],
+            "not ['rlsched.agents.search.strategies:RandomSearch']",
+        ),
+    ]:
+        code, _, error = evaluate(*more)
+        assert code == 1 and remedy in error
+
+
+def test_curves_take_geometric_means_over_seeds_and_workloads():
+    rows = [{"share": {"a": [[0.25, 1], [1, 1]]}}, {"share": {"a": [[0.125, 1], [0.125, 1]]}}]
+    np.testing.assert_allclose(curves.summary(rows, "share", "a"), [[0.25, 1], [0.125, 1], [0.5, 1]])
+    assert [comparison.budgets_up_to(n) for n in (1, 4, 20, 32)] == [
+        [0, 1],
+        [0, 4],
+        [0, 4, 8, 16, 20],
+        [0, 4, 8, 16, 32],
+    ]
+
+
+def test_shares_are_of_the_fastest_kernel_in_the_same_timing():
+    anchor, *kernels = [SimpleNamespace(digest=str(n), seconds=3.0 if n == 0 else 1.0 + n) for n in range(60)]
+    timings = []
+
+    def compare(group, *_):
+        timings.append(group)  # Each timing finds the machine slower.
+        return [own.seconds * len(timings) for own in group]
+
+    session = SimpleNamespace(runner=SimpleNamespace(compare=compare), workload=None, target=None)
+    assert comparison._shares(session, anchor, kernels) == pytest.approx({k.digest: 2 / k.seconds for k in kernels})
+
+
+def test_an_interrupted_run_keeps_its_records_and_resumes(tmp_path):
+    def interrupt(run, activity, done):
+        if activity == "learning":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        rlsched.train(tmp_path / "a", SPECS[1:], target="cpu", minutes=0.06, progress=interrupt)
+    stopped = Run.open(tmp_path / "a")
+    (kept,) = stopped.data(stopped.records()).values()
+    assert kept and stopped.rounds == 0 and stopped.spent > 0
+    resumed = rlsched.train(tmp_path / "a", minutes=0.06)
+    (now,) = resumed.data(resumed.records()).values()
+    # The fastest are timed again beside each batch, so only their times may have changed.
+    assert resumed.rounds >= 1 and [record[:3] for record in now[: len(kept)]] == [record[:3] for record in kept]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"minutes": 0}, "positive"),
+        ({"learning": 2}, "from 0 to 1"),
+        ({"learning": 1}, "no records"),
+        ({"suite": "matmull"}, "did you mean 'matmul'"),
+        ({"workloads": SPECS, "held_out": SPECS}, "every workload is held out"),
+        ({"target": ["cpu", "cuda:sm_90"]}, "both a CPU and a GPU"),
+        ({"start_from": "absent"}, "no training run in absent"),
+        ({"target": "cuda:sm_90"}, "not a device of this machine"),
+    ],
+)
+def test_bad_training_arguments_leave_nothing_behind(tmp_path, options, message):
+    with pytest.raises(rlsched.Error, match=message):
+        rlsched.train(tmp_path / "a", **{"target": "cpu", **options})
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_policy_for_another_kind_of_device_is_refused(run):
+    with pytest.raises(rlsched.Error, match="--target cuda"):
+        rlsched.tune(SPECS[0], target="cuda:sm_90", trials=0, policy=run.folder)
+    assert targets.resolve("cpu").key == run.targets[0].key

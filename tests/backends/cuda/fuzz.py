@@ -1,0 +1,223 @@
+"""Random schedules at awkward sizes, each compiled by NVRTC and run in the emulator.
+
+    python -m tests.backends.cuda.fuzz --count N [--seed S]
+
+Case n of a run uses seed S + n, so `--count 1` with that seed repeats it.
+"""
+
+import argparse
+import collections
+import contextlib
+import functools
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+from rlsched.backends.cuda.nvrtc import compile_source
+from rlsched.errors import ScheduleError
+from rlsched.ir.expr import call, cast, select
+from rlsched.ir.workload import Graph
+from rlsched.schedule import replay
+from rlsched.schedule.trace import PRIMITIVES, format_trace
+from rlsched.space import Space
+from rlsched.space.free import offers
+from rlsched.space.postprocs import postprocess
+from rlsched.targets import resolve
+from rlsched.workloads.specs import parse_spec
+from tests.backends.cuda.compiled import ARCHS, compile_checked
+from tests.backends.cuda.emulator import check_artifact, random_inputs, runtime
+
+_FREE_SHARE = 0.3
+# Free walks unroll without sense, and both compilers are slow over thousands of copies.
+_FREE_UNROLLED = 256
+_HANG_SECONDS = 120
+_FORK = multiprocessing.get_context("fork")
+
+# The sizes that each letter of a form stands for.
+_SIZES = {
+    "T": (1, 2, 3),
+    "S": (1, 2, 3, 4, 5, 7, 8, 12),
+    "H": (3, 4, 5, 7, 8, 9, 13),
+    "M": (1, 2, 3, 5, 8, 12, 17, 31, 32, 33, 36, 64, 67, 100, 132),
+    "K": (1, 2, 3, 4, 7, 16, 20, 33, 64, 70, 131, 260),
+    "L": (1, 2, 3, 7, 26, 32, 33, 100, 128, 257, 1009, 1028, 4099, 8200),
+    "B": (0, 1),
+    "D": (1, 2),
+    "A": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
+}
+FORMS = {
+    "matmul": "m=M,n=M,k=K",
+    "batch_matmul": "b=T,m=M,n=M,k=K,transposed=B",
+    "linear": "m=M,n=M,k=K,bias=B,activation=A",
+    "linear_relu": "m=M,n=M,k=K",
+    "mlp": "m=M,n=M,k=K,activation=A",
+    "gated": "m=M,n=K,activation=A",
+    "transpose": "b=T,m=M,n=K",
+    "column_sum": "m=L,n=M",
+    "row_sum": "m=M,n=L",
+    "softmax": "b=T,m=S,n=L",
+    "layer_norm": "m=M,n=L,residual=B",
+    "group_norm": "n=D,h=H,w=H,c=6,groups=T,activation=A",
+    "norm": "m=M,n=L",
+    "rms_norm": "m=S,n=L",
+    "matrix_norms": "b=S,m=M,n=K",
+    "attention": "b=T,seq=M,dim=S,causal=B",
+    "head_scores": "b=T,seq=H,heads=T,dim=K",
+    "conv1d": "n=T,w=M,ci=S,co=S,kernel=T,stride=T,padding=D,dilation=D,channels_last=B",
+    "conv2d": "n=D,h=H,w=H,ci=S,co=S,kernel=T,stride=D,padding=B,bias=B,scale_shift=B,residual=B,activation=A,"
+    "channels_last=B",
+    "conv3d": "n=1,d=3,h=H,w=H,ci=4,co=6,kernel=T,padding=B,groups=D,channels_last=B",
+    "depthwise_conv2d": "n=D,h=H,w=H,c=S,kernel=T,stride=D,padding=B,channels_last=B",
+    "conv_transpose2d": "n=1,h=H,w=H,ci=S,co=S,kernel=T,stride=D,padding=B,channels_last=B",
+    "capsule_conv2d": "n=1,h=3,w=H,ci=T,co=T,kernel=T,padding=B,capsule=D",
+    "max_pool2d": "n=D,h=H,w=H,c=S,kernel=3,stride=T,padding=B",
+    "avg_pool2d": "n=D,h=H,w=H,c=S,kernel=T,stride=T",
+}
+
+
+def _argmax(g, m, n):
+    x = g.input((m, n))
+    return g.workload(*g.reduce_tuple("argmax", (m,), (n,), lambda i, k: [call("floor", x[i, k] * 2), k]))
+
+
+def _column_max(g, m, n):
+    x = g.input((n, m))
+    return g.workload(g.reduce("max", (m,), (n,), lambda i, k: x[k, i] - 9))
+
+
+def _scalar(g, m, n):
+    x = g.input((m, n))
+    least = g.reduce("min", (), (m, n), lambda k, r: x[k, r] + 9)
+    return g.workload(least, g.compute((), lambda: least[()] * 2), g.compute((m, n), lambda i, j: x[i, j] / least[()]))
+
+
+def _folded(g, m, n):
+    x, w = g.input((m, n)), g.input((5, n))
+    total = g.reduce("sum", (5,), (n,), lambda i, k: call("abs", w[i, k]))
+    scaled = g.compute((5, n), lambda i, j: w[i, j] / total[i])
+    return g.workload(g.reduce("sum", (m, 5), (n,), lambda i, j, k: x[i, k] * scaled[j, k]), constants=[1])
+
+
+def _shuffled(g, m, n):
+    m, n = max(m, 3), max(n, 2)  # Any smaller, and a shifted index would always be outside.
+    x = g.input((m, n))
+    return g.workload(
+        g.compute((m, n), lambda i, j: select(j < i, x[m - 1 - i, (j - 5) % n], -x[(i - 2) // 3, j + 1] - (j - 7) // 4))
+    )
+
+
+def _broadcast(g, m, n):
+    x, row, column = g.input((m, n)), g.input((n,)), g.input((m,))
+    y = g.compute((m, n), lambda i, j: call("tanh", x[i, j] * row[j]) + column[i])
+    return g.workload(y, g.compute((n, m), lambda j, i: y[i, j] * 2), g.compute((m, n), lambda i, j: x[i, j] > row[j]))
+
+
+def _variance(g, m, n):
+    x = g.input((m, n))
+    total = g.reduce("sum", (m,), (n,), lambda i, k: x[i, k])
+    spread = g.reduce("sum", (m,), (n,), lambda i, k: (x[i, k] - total[i] / n) * (x[i, k] - total[i] / n))
+    return g.workload(spread, g.reduce("sum", (m,), (n,), lambda i, k: cast(x[i, k] > 0, "int64")))
+
+
+_MAKERS = (_argmax, _column_max, _scalar, _folded, _shuffled, _broadcast, _variance)
+GRAPHS = {make.__name__[1:]: make for make in _MAKERS}
+FAMILIES = (*FORMS, *GRAPHS)
+
+
+def random_workload(family, draw):
+    """A description, and the workload."""
+    if family in GRAPHS:
+        m, n = draw.choice(_SIZES["M"]), draw.choice(_SIZES["L"])
+        return f"{family} {m}x{n}", GRAPHS[family](Graph(), m, n)
+    spec = family + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in FORMS[family])
+    return spec, parse_spec(spec)
+
+
+def random_candidate(space, draw):
+    """Decisions in order, then mutations. Every option on the way is tried, as the environment's mask does."""
+    candidate, position, boldness = space.default, 0, draw.choice((0.3, 1, 1))
+    while position < len(candidate.decisions):
+        varied = [space.vary(candidate, position, value, False) for value in candidate.decisions[position].options]
+        if draw.random() < boldness:
+            candidate = draw.choice([other for other in varied if not other.reason])
+        position += 1
+    for _ in range(draw.randrange(4)):
+        varied = [space.vary(candidate, position, value, True) for _, position, value in space.mutations(candidate)]
+        candidate = draw.choice([candidate] + [other for other in varied if not other.reason])
+    return candidate
+
+
+def free_schedule(guided, target, draw):
+    """A part of a guided schedule's trace, perhaps none, and then any primitives that the verifier accepts."""
+    target, trace = replace(target, max_unrolled=_FREE_UNROLLED), guided.trace
+    for length in range(draw.choice((0, draw.randint(0, len(trace)))), -1, -1):
+        with contextlib.suppress(ScheduleError):
+            finished = postprocess(schedule := replay(guided.workload, trace[:length]), target)
+            break
+    for _ in range(draw.randint(4, 40)):
+        by_primitive = collections.defaultdict(list)
+        for offer in offers(schedule, target):
+            by_primitive[offer.step[0]].append(offer.step)
+        names = [*by_primitive, *(name for name in ("bind", "bind", "compute_at", "split") if name in by_primitive)]
+        name, *arguments = draw.choice(by_primitive[draw.choice(names)])
+        with contextlib.suppress(ScheduleError):
+            changed = PRIMITIVES[name](schedule, *arguments)
+            finished, schedule = postprocess(changed, target), changed
+    return finished
+
+
+def run_case(seed, families=FAMILIES):
+    """Families take turns, and so do architectures."""
+    draw, (turn, family) = random.Random(seed), divmod(seed, len(families))
+    description, workload = random_workload(families[family], draw)
+    target = resolve(f"cuda:{ARCHS[(turn + family) % len(ARCHS)]}")
+    try:
+        candidate = random_candidate(Space(workload, target), draw)
+        is_free = draw.random() < _FREE_SHARE
+        schedule = free_schedule(candidate.unfinished, target, draw) if is_free else candidate.schedule
+        description += f"\n{format_trace(schedule)}" if is_free else f" {candidate.choices}"
+        check_artifact(compile_checked(schedule, target, exact=False).artifact, workload, random_inputs(workload, seed))
+    except Exception as error:
+        error.add_note(f"seed {seed}, {target}: {description}")
+        raise
+
+
+def failure_of(seed, families):
+    """Each case has a process of its own, so that a compiler's crash or hang is a failure with a seed."""
+
+    def attempt():
+        signal.alarm(_HANG_SECONDS)
+        run_case(seed, families)
+
+    (child := _FORK.Process(target=attempt)).start()  # It prints its own traceback.
+    child.join()
+    if child.exitcode:
+        return f"seed {seed} failed" + (f": {signal.strsignal(-child.exitcode)}" if child.exitcode < 0 else "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=int, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, metavar="NAME")
+    parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    seeds, failed, began = range(options.seed, options.seed + options.count), 0, time.monotonic()
+    # Both are made ready once, for every process.
+    runtime()
+    compile_source("__global__ void nothing() {}", ARCHS[0])
+    with ProcessPoolExecutor(options.workers, _FORK) as pool:
+        for failure in filter(None, pool.map(functools.partial(failure_of, families=options.families), seeds)):
+            failed += 1
+            print(failure, flush=True)
+    print(f"{options.count - failed} of {options.count} compiled and were right, in {time.monotonic() - began:.0f} s")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

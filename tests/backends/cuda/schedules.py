@@ -1,0 +1,46 @@
+"""Small GPU schedules that several test files share."""
+
+from rlsched.ir.workload import Graph
+from rlsched.schedule import Schedule, bind, cache_read, compute_at, reorder, split, vectorize
+from rlsched.space import Space
+from rlsched.workloads.specs import parse_spec
+from tests.backends.cuda.emulator import SM_90
+
+LARGE_TILE = {"register_i": 8, "register_j": 8, "threads_i": 16, "threads_j": 16, "chunk_k": 32, "pipeline": 1}
+
+
+def guided(spec, target=SM_90, **choices):
+    """The rules' schedule, where `threads_i=8` stands for the decision `out0.threads.i`."""
+    wanted = {f"out0.{'.'.join(key.rsplit('_', 1))}": value for key, value in choices.items()}
+    candidate = Space(parse_spec(spec), target).complete(wanted)
+    assert candidate.reason is None
+    assert wanted.items() <= candidate.choices.items()
+    return candidate.schedule
+
+
+def copy(*shape):
+    g = Graph()
+    return Schedule.of(g.workload(g.input(shape)))
+
+
+def reversal(n, threads):
+    """One block reverses n values through shared memory, so each thread reads what another wrote."""
+    g = Graph()
+    x = g.input((n,))
+    schedule = Schedule.of(g.workload(g.compute((n,), lambda i: x[n - 1 - i])))
+    schedule = split(split(schedule, "out0", "i", (1, None)), "out0", "i.1", (None, threads))
+    schedule = bind(bind(schedule, "out0", "i.0", "block.x"), "out0", "i.1.1", "thread.x")
+    schedule = compute_at(cache_read(schedule, "out0", "in0"), "in0_copy", "out0", "i.0", "shared")
+    return bind(split(schedule, "in0_copy", "i", (None, threads)), "in0_copy", "i.1", "thread.x")
+
+
+def row_reduction(reducer, m, n, across, rows=1, width=1):
+    """Of each row of (m, n), with `across` threads along a row and `rows` rows in a block."""
+    g = Graph()
+    x = g.input((m, n))
+    outputs = g.reduce_tuple(reducer, (m,), (n,), lambda i, k: [x[i, k], k] if reducer == "argmax" else [x[i, k]])
+    schedule = split(Schedule.of(g.workload(*outputs)), "out0", "i", (None, rows))
+    schedule = reorder(split(schedule, "out0", "k", (None, across, width)), "out0", ["k.1", "k.0"])
+    for loop, axis in [("i.0", "block.x"), ("i.1", "thread.y"), ("k.1", "thread.x")]:
+        schedule = bind(schedule, "out0", loop, axis)
+    return vectorize(schedule, "out0", "k.2")

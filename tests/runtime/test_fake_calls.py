@@ -1,0 +1,47 @@
+"""The quick call of a GPU kernel and the search for CUDA graphs, on a fake CuPy with CPU tensors."""
+
+import pytest
+import torch
+
+from rlsched import backends, targets
+from rlsched.runtime.arrays import TorchArrays
+from rlsched.runtime.fast_call import shortcut
+from rlsched.runtime.marks import has_cuda_graphs
+from rlsched.runtime.weights import stamp
+from tests.backends.cuda import test_fake_device as fake
+
+cupy = fake.cupy
+
+
+@pytest.mark.parametrize("artifact", [fake.PACKED, fake.STAGED], ids=["folded", "scratch"])
+def test_the_quick_call_declines_what_needs_the_full_checks(cupy, artifact, monkeypatch):
+    def stand_in(name, value):
+        monkeypatch.setattr(torch._C, name, lambda *_: value[0], raising=False)
+
+    arrays = TorchArrays(fake.ADD.inputs, fake.ADD.outputs, targets.resolve("cpu"))
+    stand_in("_cuda_getDevice", device := [arrays.device.index])
+    stand_in("_cuda_isCurrentStreamCapturing", is_capturing := [False])
+    stand_in("_cuda_getCurrentRawStream", [7])
+    x, w, executable = torch.randn(1024), torch.randn(1024), backends.load(artifact, fake.GPU)
+    (watch,) = stamp([w])
+    executable.setup([0, arrays.address(w), 0])
+    call = shortcut(executable, arrays, (x, w), 2, (1,), {1: watch.holds}, None)
+    assert torch.equal(*call(2 * x, w), 2 * x + w)
+    assert call(torch.randn(1025)[1:], w) is None
+    for state, other in ((device, 1), (is_capturing, True)):
+        state.insert(0, other)
+        assert call(x, w) is None
+        state.pop(0)
+        assert call(x, w)
+    w.data[5] = 1
+    assert call(x, w) is None
+
+
+def test_live_cuda_graphs_are_found(monkeypatch):
+    kind = type("CUDAGraph", (), {})
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", kind)
+    for own in (kind, type("Mine", (kind,), {})):
+        assert not has_cuda_graphs()
+        graph = own()
+        assert has_cuda_graphs()
+        del graph
