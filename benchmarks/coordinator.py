@@ -17,7 +17,7 @@ import numpy as np
 from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, search
 from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
-from rlsched.measure.node import Station
+from rlsched.measure.node import NodeService
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session
 from rlsched.tuning.tune import load_guide
@@ -29,7 +29,7 @@ from tests.measure.cluster.nodes import cluster_of, run_isolated
 TRIALS = 256
 
 
-class Idle(Station):
+class Idle(NodeService):
     """Its artifacts are of a usual size, and its times are made up."""
 
     def call(self, tool: str, method: str, arguments: bytes) -> Any:

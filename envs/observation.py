@@ -93,7 +93,7 @@ def _tokens(nest: Nest, held: tuple[Buffer, ...], caches: tuple[int, int]) -> tu
             loop.kind in (UNROLLED, VIRTUAL),
             loop.kind is PARALLEL or loop.kind in BLOCKS,
             loop.kind in THREADS,
-            len(loop.guests),
+            len(loop.attached),
             1 - size / (-(-size // covered) * covered),
             log2(inside / caches[0]) / 4,
             sum([axis not in stream.strides for stream in touched]) / len(touched),

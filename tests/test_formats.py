@@ -59,6 +59,6 @@ def test_weights_of_features_2_predict_what_they_did(tmp_path):
 
 
 def test_a_verdict_of_version_1():
-    verdict = cache.read(FORMATS / "verdict-1.json")
-    assert verdict.covers(16, 60) and not verdict.covers(17, None) and "measured faster" in verdict.reason
-    assert "for j.1 in vector(4)" in str(replay(parse_spec("matmul:m=8,n=8,k=8"), verdict.trace))
+    comparison = cache.read(FORMATS / "verdict-1.json")
+    assert comparison.covers(16, 60) and not comparison.covers(17, None) and "measured faster" in comparison.reason
+    assert "for j.1 in vector(4)" in str(replay(parse_spec("matmul:m=8,n=8,k=8"), comparison.trace))

@@ -23,9 +23,9 @@ class Correction:
 
     def __init__(self, guide: Guide, analyses: Sequence[Analysis], measured: Sequence[float]) -> None:
         """The first analyses are those that were measured, in log seconds."""
-        mean, doubt = guide.predict(analyses)
+        mean, uncertainty = guide.predict(analyses)
         gap = np.array([analysis.log_seconds for analysis in analyses]) - mean
-        self.mean = mean + 0.5 * doubt + _LEAN * gap
+        self.mean = mean + 0.5 * uncertainty + _LEAN * gap
         self._gap = _LEAN_SPREAD * (gap - gap.mean())
         summaries = np.array([analysis.profile() for analysis in analyses])
         self._points = summaries / (summaries.std(0) + 0.15)

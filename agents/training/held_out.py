@@ -22,7 +22,7 @@ from rlsched.targets import Target
 
 TRIALS, _SAMPLES = 8, 24
 # The luck of one short search can be a fifth of its speed, which is more than fine-tuning changes.
-_VERDICT_SEARCHES = 3
+_LAST_SEARCHES = 3
 
 
 class Evaluation:
@@ -31,10 +31,10 @@ class Evaluation:
     def __init__(self, learner: Learner, workloads: Sequence[Workload], target: Target, first: Guide | None) -> None:
         """`first` is the agent that training started from, if any."""
         self._learner, self._tasks = learner, [Task(workload, target) for workload in workloads]
-        self._rivals: dict[str, Strategy] = {"random": RandomSearch()}
+        self._baselines: dict[str, Strategy] = {"random": RandomSearch()}
         if first:
-            self._rivals["start"] = GuidedSearch(first, _SAMPLES)
-        self._rivals_best: dict[Task, list[Artifact]] = {}
+            self._baselines["start"] = GuidedSearch(first, _SAMPLES)
+        self._baselines_best: dict[Task, list[Artifact]] = {}
         self._seen: dict[Task, dict[str, Record]] = defaultdict(dict)
         self.schedules: dict[str, Schedule] = {}
 
@@ -45,21 +45,21 @@ class Evaluation:
         # fast as one another, so adding them would make its curves fall while it improved.
         if task.workload.name not in self.schedules:
             self._seen[task].update({record.code: record for record in session.ranked()})
-        return session, *session.final(finalists=2)[1:]
+        return session, *session.winner(count=2)[1:]
 
     def run(self, is_last: bool = False) -> dict[str, float]:
         """Figures by their TensorBoard tags. A rival searches once; its winner is timed again beside each new one."""
         learner, logs = self._learner, defaultdict(list)
-        searches = _VERDICT_SEARCHES if is_last and "start" in self._rivals else 1
+        searches = _LAST_SEARCHES if is_last and "start" in self._baselines else 1
         for task, again in itertools.product(self._tasks, range(searches)):
-            if again or task not in self._rivals_best:
-                self._rivals_best[task] = [self._best(rival, task)[2] for rival in self._rivals.values()]
+            if again or task not in self._baselines_best:
+                self._baselines_best[task] = [self._best(rival, task)[2] for rival in self._baselines.values()]
             session, self.schedules[task.workload.name], ours = self._best(GuidedSearch(learner.agent, _SAMPLES), task)
-            if not isinstance(times := session.runner.compare([ours, *self._rivals_best[task]], *task), Failure):
-                for name, seconds in zip(("policy", *self._rivals), times, strict=True):
+            if not isinstance(times := session.runner.compare([ours, *self._baselines_best[task]], *task), Failure):
+                for name, seconds in zip(("policy", *self._baselines), times, strict=True):
                     logs[name].append(math.log(2 * task.workload.points / seconds / 1e9))
         figures = {f"held_out/gflops_{name}": math.exp(np.mean(own)) for name, own in logs.items()}
-        for name in self._rivals if figures else ():
+        for name in self._baselines if figures else ():
             figures[f"held_out/policy_over_{name}"] = math.exp(np.mean(logs["policy"]) - np.mean(logs[name]))
         qualities = [
             ranking_quality(learner.agent.predict(learner.analyses(task, records))[0], log_seconds(records))

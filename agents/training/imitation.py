@@ -10,7 +10,7 @@ from rlsched.agents.models.policy import Policy, stack
 from rlsched.envs.observation import Observation, observe
 from rlsched.envs.state import DECIDE, State
 
-Lesson = tuple[Observation, int]
+Example = tuple[Observation, int]
 
 
 def walk(state: State, choices: Mapping[str, Any]) -> list[tuple[State, list[Any], int]]:
@@ -28,11 +28,11 @@ def walk(state: State, choices: Mapping[str, Any]) -> list[tuple[State, list[Any
     return path
 
 
-def lessons(start: State, choices: Mapping[str, Any]) -> list[Lesson]:
+def examples_of(start: State, choices: Mapping[str, Any]) -> list[Example]:
     return [(observe(state, moves, 1.0, len(moves)), taken) for state, moves, taken in walk(start, choices)]
 
 
-def imitate(policy: Policy, examples: Sequence[Lesson], deadline: float, epochs: int, rate: float = 1e-3) -> float:
+def imitate(policy: Policy, examples: Sequence[Example], deadline: float, epochs: int, rate: float = 1e-3) -> float:
     """Train until `epochs` are done or `time.monotonic()` passes the deadline. Returns the last epoch's mean loss."""
     batch, actions = stack([observation for observation, _ in examples]), torch.tensor([a for _, a in examples])
     optimizer = torch.optim.AdamW(policy.parameters(), rate, weight_decay=0.05, foreach=True)

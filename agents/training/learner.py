@@ -14,7 +14,7 @@ from rlsched.agents.models import cost_model
 from rlsched.agents.models.agent import Agent
 from rlsched.agents.models.cost_model import Group
 from rlsched.agents.training import ppo
-from rlsched.agents.training.imitation import Lesson, imitate, lessons
+from rlsched.agents.training.imitation import Example, examples_of, imitate
 from rlsched.cost.analysis import Analysis, analyse
 from rlsched.envs import ScheduleEnv
 from rlsched.envs.state import State
@@ -23,7 +23,7 @@ from rlsched.measure.records import Record
 from rlsched.schedule import Schedule, replay
 from rlsched.targets import Target
 
-_NEAR_BEST, _TEACHERS = math.log(1.05), 4
+_NEAR_BEST, _IMITATED = math.log(1.05), 4
 _GROUP = 8  # rollouts of one workload
 _STEPS_PER_UPDATE = 768
 
@@ -46,7 +46,7 @@ class Learner:
         # An update sees only a few workloads, so at a higher rate PPO forgets what imitation taught of the others.
         self._optimizer = torch.optim.Adam(agent.policy.parameters(), 1e-4, foreach=True)
         self._analyses: dict[Task, dict[str, Analysis]] = defaultdict(dict)
-        self._lessons: dict[tuple[Task, str], list[Lesson]] = {}
+        self._examples: dict[tuple[Task, str], list[Example]] = {}
 
     def analyses(self, task: Task, records: Sequence[Record]) -> list[Analysis]:
         known = self._analyses[task]
@@ -74,11 +74,11 @@ class Learner:
         for task, records in data.items():
             # The cost model has seen each record's neighbours, so half its opinion takes out much of the noise.
             score = (log_seconds(records) + self.agent.predict(self.analyses(task, records))[0]) / 2
-            for n in score.argsort()[:_TEACHERS]:
+            for n in score.argsort()[:_IMITATED]:
                 if score[n] <= score.min() + _NEAR_BEST and records[n].choices:
                     key = (task, records[n].code)
-                    kept[key] = self._lessons.get(key) or lessons(State.start(*task), records[n].choices)
-        self._lessons, examples = kept, [lesson for own in kept.values() for lesson in own]
+                    kept[key] = self._examples.get(key) or examples_of(State.start(*task), records[n].choices)
+        self._examples, examples = kept, [example for own in kept.values() for example in own]
         rate = 1e-4 if self._first else 1e-3
         return {"imitation/loss": imitate(self.agent.policy, examples, deadline, epochs, rate)} if examples else {}
 

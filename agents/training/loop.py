@@ -211,8 +211,8 @@ class _Trainer:
         best = GuidedSearch(self.agent, samples=16).propose(state, session, count - 2 * (count // 5), self.random)
         loose = sample(state, [2.5] * (count // 2), self.agent.logits, self.random)
         mean, spread = self.agent.predict([analysis_of(candidate, session.target) for candidate in loose])
-        doubtful = [loose[n] for n in (0.1 * mean - spread).argsort()[: count // 5]]
-        return best, doubtful + RandomSearch().propose(state, session, count // 5, self.random)
+        uncertain = [loose[n] for n in (0.1 * mean - spread).argsort()[: count // 5]]
+        return best, uncertain + RandomSearch().propose(state, session, count // 5, self.random)
 
 
 def _is_misled(before: dict[str, float], after: dict[str, float]) -> bool:

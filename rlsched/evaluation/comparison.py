@@ -29,7 +29,7 @@ from rlsched.targets import Target
 from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
-_IMITATION_EPOCHS, _LONG_FINALISTS, _LEADERS = 12, 8, 2
+_IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 12, 8, 2
 _SIDE_BY_SIDE = 24  # kernels that are loaded at once
 _TIMINGS = 3  # for the figures. Each loads the kernels anew, as where their memory lands moves their times.
 
@@ -104,7 +104,7 @@ def compare(
         session = Session(workload, target, records)
         random = np.random.default_rng([long_trials, len(session.trials)])
         search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
-        anchor, ranked = session.final(_LONG_FINALISTS)[2], session.ranked()
+        anchor, ranked = session.winner(_LONG_SHORTLIST)[2], session.ranked()
     schedules = [replay(workload, record.trace) for record in ranked]
     analyses = [analyse(schedule, target) for schedule in schedules]
     # The search's own times drift by more than the cost models differ, so their picks are timed afresh too.
@@ -149,7 +149,7 @@ def _curve(
         for trials in own:
             search(strategy, start, session, trials, random)
             searched = time.monotonic()
-            kernel = session.final()[2] if trials else untimed(strategy, start, session, random)[2]
+            kernel = session.winner()[2] if trials else untimed(strategy, start, session, random)[2]
             points.append((kernel, time.monotonic() - began))
             began += time.monotonic() - searched
     return points
@@ -159,8 +159,8 @@ def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> 
     """Each kernel's share of the best known speed, by its digest."""
     # The least of many noisy times is a lucky one, so one timing picks the leaders and another gives the figures.
     first = _speeds(session, [anchor], kernels, brief=True)
-    leaders = sorted(kernels, key=lambda kernel: -first[kernel.digest])[:_LEADERS]
-    return {code: min(1.0, speed) for code, speed in _speeds(session, [anchor, *leaders], kernels).items()}
+    fastest = sorted(kernels, key=lambda kernel: -first[kernel.digest])[:_RETIMED_PER_BATCH]
+    return {code: min(1.0, speed) for code, speed in _speeds(session, [anchor, *fastest], kernels).items()}
 
 
 def _speeds(

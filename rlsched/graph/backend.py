@@ -211,7 +211,7 @@ class _Dispatcher:
         summary = Summary.of(tape, groups, entries)
         dtypes = [group.reason for group in groups if group.reason and group.reason.startswith(UNSUPPORTED_DTYPE)]
         warning = ("some operators", f"{dtypes[0]}; convert the model with float()") if dtypes else None
-        if kernels := {g: e.artifact for e in entries if e.artifact and not e.verdict.reason for g in e.groups}:
+        if kernels := {g: e.artifact for e in entries if e.artifact and not e.comparison.reason for g in e.groups}:
             return _Outcome(summary, Plan(tape, groups, kernels, target, options.freeze), None, warning)
         return _Outcome(summary, None, warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL, warning)
 

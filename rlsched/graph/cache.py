@@ -21,7 +21,7 @@ _CLEAR_WIN = 1.05
 
 
 @dataclass
-class Verdict:
+class Comparison:
     """Reached with a budget of `trials` and `seconds`. `digest` is of the code that `trace` gave, and was checked.
 
     `before` and `after` are the seconds of one call in PyTorch and as a kernel, if they were timed.
@@ -50,20 +50,20 @@ def path_of(workload: Workload, setting: str, policy: str) -> Path:
     return home() / "models" / f"{key}.json"
 
 
-def read(path: Path) -> Verdict | None:
+def read(path: Path) -> Comparison | None:
     """None if it is missing or cannot be used. It is a cache, so the workload is then decided again."""
     try:
-        verdict = Verdict(**read_versioned(path, FORMAT, FORMAT_VERSION)["verdict"])
+        comparison = Comparison(**read_versioned(path, FORMAT, FORMAT_VERSION)["verdict"])
     except (Error, LookupError, TypeError):
         return None
-    times = [own for own in (verdict.seconds, verdict.before, verdict.after) if own is not None]
-    is_sound = all(isinstance(own, int | float) and own >= 0 for own in times) and isinstance(verdict.trials, int)
-    return verdict if is_sound and isinstance(verdict.problem, str) else None
+    times = [own for own in (comparison.seconds, comparison.before, comparison.after) if own is not None]
+    is_sound = all(isinstance(own, int | float) and own >= 0 for own in times) and isinstance(comparison.trials, int)
+    return comparison if is_sound and isinstance(comparison.problem, str) else None
 
 
-def write(path: Path, verdict: Verdict) -> None:
+def write(path: Path, comparison: Comparison) -> None:
     """If the home is read-only or full, nothing is stored."""
-    data = {"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(verdict)}
+    data = {"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(comparison)}
     with contextlib.suppress(Error, OSError):
         path.parent.mkdir(exist_ok=True)
         write_whole(path, json.dumps(data).encode())

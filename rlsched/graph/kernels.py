@@ -17,11 +17,11 @@ from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.graph import cache
-from rlsched.graph.cache import Verdict
+from rlsched.graph.cache import Comparison
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors
 from rlsched.graph.scheduler import Task, schedule
-from rlsched.graph.timing import rehearse
+from rlsched.graph.timing import time_beside_pytorch
 from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
@@ -46,7 +46,7 @@ class Entry:
     workload: Workload
     groups: list[Group]
     path: Path
-    verdict: Verdict
+    comparison: Comparison
     artifact: Artifact | None = None
     measured: int = 0
 
@@ -70,39 +70,39 @@ def choose(
     by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
     for workload, own in alike.items():
         found = cache.read(path := cache.path_of(workload, setting_of(target), by))
-        entries.append(entry := Entry(workload, own, path, Verdict(trials, seconds)))
+        entries.append(entry := Entry(workload, own, path, Comparison(trials, seconds)))
         if found and found.covers(trials, seconds):
-            entry.verdict = found
-        (stored if entry.verdict is found else fresh).append(entry)
+            entry.comparison = found
+        (stored if entry.comparison is found else fresh).append(entry)
     for entry in _rebuild(stored, target):
-        entry.verdict = Verdict(trials, seconds)
+        entry.comparison = Comparison(trials, seconds)
         fresh.append(entry)
     if not fresh:
         return entries
     _search(fresh, target, trials, deadline, guide or load_guide(None, target))
     shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
     if trials and (kernels := {group: entry.artifact for entry in fresh if entry.artifact for group in entry.groups}):
-        times = rehearse(kernels, constants(), target)
+        times = time_beside_pytorch(kernels, constants(), target)
         for entry in (entry for entry in fresh if entry.artifact):
             if steady := [times[g] for g in entry.groups if not any(isinstance(own, Stalled) for own in times[g])]:
-                entry.verdict.before, entry.verdict.after = map(statistics.fmean, zip(*steady, strict=True))
+                entry.comparison.before, entry.comparison.after = map(statistics.fmean, zip(*steady, strict=True))
     for entry in fresh:
         # A failure is not stored, as its cause may pass. Nor is a comparison that another process spoiled.
-        if (entry.artifact and (entry.verdict.before or not trials)) or entry.verdict.problem == _NO_TIME:
-            cache.write(entry.path, entry.verdict)
+        if (entry.artifact and (entry.comparison.before or not trials)) or entry.comparison.problem == _NO_TIME:
+            cache.write(entry.path, entry.comparison)
     return entries
 
 
 def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
     """Build the stored winners. Returns those whose code is not the one that was checked."""
-    wanted = [entry for entry in entries if not entry.verdict.reason]
+    wanted = [entry for entry in entries if not entry.comparison.reason]
     schedules: dict[Entry, Schedule] = {}
     for entry in wanted:
         with contextlib.suppress(Error, LookupError, TypeError, ValueError):  # The stored trace may be damaged.
-            schedules[entry] = replay(entry.workload, entry.verdict.trace or [])
+            schedules[entry] = replay(entry.workload, entry.comparison.trace or [])
     results = shared_workers()[0].build(list(schedules.values()), target) if schedules else []
     for entry, built in zip(schedules, results, strict=True):
-        if not isinstance(built, Failure) and built.digest == entry.verdict.digest:
+        if not isinstance(built, Failure) and built.digest == entry.comparison.digest:
             entry.artifact = built
     return [entry for entry in wanted if not entry.artifact]
 
@@ -124,9 +124,9 @@ def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: flo
         for entry, task in sorted(zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.points):
             try:
                 winner, entry.artifact = _winner(task, trials, deadline)
-                entry.verdict.trace, entry.verdict.digest = list(winner.trace), entry.artifact.digest
+                entry.comparison.trace, entry.comparison.digest = list(winner.trace), entry.artifact.digest
             except Error as error:
-                entry.verdict.problem = _NO_TIME if time.monotonic() > deadline else str(error)
+                entry.comparison.problem = _NO_TIME if time.monotonic() > deadline else str(error)
             entry.measured = task.session.measured
             bar.advance(line)
 
@@ -136,7 +136,7 @@ def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifac
     if is_late and not task.session.best():
         raise Error(_NO_TIME)
     if trials and not is_late and math.isfinite(task.hope):
-        return task.session.final(deadline=deadline)[1:]
+        return task.session.winner(deadline=deadline)[1:]
     if trials and not task.session.ranked() and task.session.trials:
         raise task.session.no_kernel()
     return untimed(task.strategy, task.start, task.session, task.random, deadline)[::2]

@@ -42,7 +42,7 @@ class Summary:
 
     @staticmethod
     def of(tape: Tape, groups: Sequence[Group], entries: Sequence[Entry]) -> "Summary":
-        lost = {group for entry in entries if entry.verdict.reason for group in entry.groups}
+        lost = {group for entry in entries if entry.comparison.reason for group in entry.groups}
         uses: dict[Value, str] = {}
         for group in sorted(groups, key=lambda own: not own.reason and own not in lost):
             if group.ops[0].name not in _LOOKUPS:
@@ -53,7 +53,10 @@ class Summary:
                 uses |= {ref.value: use for ref in op.reads if ref.value not in uses}
         return Summary(
             [(op.name, group.reason) for group in groups if group.reason for op in group.ops],
-            [Row(e.workload.name, len(e.groups), e.verdict.before, e.verdict.after, e.verdict.reason) for e in entries],
+            [
+                Row(e.workload.name, len(e.groups), e.comparison.before, e.comparison.after, e.comparison.reason)
+                for e in entries
+            ],
             {position: uses[value] for position, value in tape.inputs.items() if value in uses},
         )
 

@@ -13,7 +13,7 @@ from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, run_ops
 from rlsched.graph.tape import Value
 from rlsched.measure import stalls
-from rlsched.measure.locks import turn_on
+from rlsched.measure.locks import exclusive_use
 from rlsched.runtime.arrays import torch_stream
 from rlsched.runtime.marks import address
 from rlsched.targets import Target
@@ -22,7 +22,9 @@ _ROUNDS = 5  # after one that warms up
 _HEAD_START_CYCLES = 2_000_000  # about a millisecond
 
 
-def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, tuple[float, float]]:
+def time_beside_pytorch(
+    kernels: Mapping[Group, Artifact], constants: Tensors, target: Target
+) -> dict[Group, tuple[float, float]]:
     """Each group's seconds in PyTorch, and as a kernel. Activations are made up, so no input is read or changed."""
     on_gpu, loaded = target.kind == "cuda", {own: backends.load(own, target) for own in set(kernels.values())}
 
@@ -30,7 +32,7 @@ def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Targ
     def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int) -> torch.Tensor:
         return torch.linspace(1, 1.9, size, dtype=torch.float32, device=device).to(dtype)
 
-    def contenders(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
+    def both_ways(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
         values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs)]
         tensors = {
             v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n) for n, v in enumerate(values)
@@ -41,8 +43,8 @@ def rehearse(kernels: Mapping[Group, Artifact], constants: Tensors, target: Targ
         return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
 
     with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
-        pairs = list(map(contenders, kernels))
-        with turn_on(target):
+        pairs = list(map(both_ways, kernels))
+        with exclusive_use(target):
             # A stalled sample is not taken again at once, as its caches would then be warm.
             timed = _gpu_seconds if on_gpu else stalls.Stopwatch(patience=0).sample
             rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]

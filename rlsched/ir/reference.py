@@ -51,10 +51,10 @@ def evaluate(workload: Workload, inputs: Sequence[Any], rounded: bool = False) -
     if any(array.shape != buffer.shape for buffer, array in arrays.items()):
         raise Error(f"the inputs must have the shapes {[buffer.shape for buffer in workload.inputs]}")
     last_reader = {buffer: stage for stage in workload.stages for buffer in stage.inputs}
-    final = set(workload.outputs).difference(last_reader) if rounded else set()
+    winner = set(workload.outputs).difference(last_reader) if rounded else set()
     with np.errstate(all="ignore"):
         for stage in workload.stages:
-            dtypes = [b.dtype if b in final and not stage.reducer else _wide(b.dtype) for b in stage.outputs]
+            dtypes = [b.dtype if b in winner and not stage.reducer else _wide(b.dtype) for b in stage.outputs]
             arrays.update(zip(stage.outputs, _run_stage(stage, arrays, dtypes), strict=True))
             for buffer in stage.inputs:
                 if last_reader[buffer] is stage and buffer not in workload.outputs:

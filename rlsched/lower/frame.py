@@ -93,12 +93,12 @@ class Frame:
                 moving.update(part.axis for part in parts if part.extent > 1 or len(parts) == 1)
         return index
 
-    def corner_of(self, flow: Dataflow, guest: Stage, depth: int, scope: str) -> list[Expr]:
+    def corner_of(self, flow: Dataflow, child: Stage, depth: int, scope: str) -> list[Expr]:
         """Where the region of a stage computed inside the first `depth` loops begins."""
         inner = inner_loops(self.nest, depth, scope)
         start, span = self._indices(self.nest.loops, inner, wrap=True), spans(self.nest, inner)
         corner = []
-        for factors, lo, _ in reach(flow, guest, self.nest.stage):
+        for factors, lo, _ in reach(flow, child, self.nest.stage):
             parts = [(start[axis] + self._corner.get(axis, ZERO), factor) for axis, factor in factors]
             corner.append(affine(parts, lo + sum(f * (span.get(axis, 1) - 1) for axis, f in factors if f < 0)))
         return corner

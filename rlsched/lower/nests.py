@@ -101,7 +101,7 @@ class NestBuilder:
         guards: Guards,
         known: Known,
         inside: Callable[[Guards, Known], Body],
-        with_guests: bool = True,
+        with_attached: bool = True,
     ) -> Body:
         """Wrap `inside` in loops. Each guard is checked as far out as it can be; `inside` gets those that are left."""
 
@@ -116,39 +116,39 @@ class NestBuilder:
             extent, guards = shorten(var, guards, known) if loop.kind is SERIAL else (const(var.extent), guards)
             # Threads must agree on control flow, or a barrier would hang; lanes have none.
             deeper = known if loop.kind in THREADS or loop.kind is VECTOR else known | {var}
-            guests = self.schedule.guests(loop) if with_guests else []
+            attached = self.schedule.attached(loop) if with_attached else []
 
             def rest(guards: Guards) -> Body:
-                return self.loops(frame, steps[1:], guards, deeper, inside, with_guests)
+                return self.loops(frame, steps[1:], guards, deeper, inside, with_attached)
 
-            if guests and (pipeline := pipeline_of(self.schedule, loop)):
-                fills = [self._guest(frame, guest, deeper) for guest in guests]
+            if attached and (pipeline := pipeline_of(self.schedule, loop)):
+                fills = [self._attached_nest(frame, child, deeper) for child in attached]
                 return pipelined(var, extent, fills, rest(guards), pipeline, self.target.lanes)
-            body = checked(guards, deeper, lambda guards: self._around(frame, guests, deeper, lambda: rest(guards)))
+            body = checked(guards, deeper, lambda guards: self._around(frame, attached, deeper, lambda: rest(guards)))
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
                 return body
             return (For(var, extent, loop.kind, body, loop.notes),)
 
         return checked(guards, known, enter)
 
-    def _guest(self, frame: Frame, guest: Nest, known: Known) -> tuple[list[Buffer], Body]:
-        depth = frame.nest.depth_of(guest.stage.name)
-        corner = frame.corner_of(self.schedule.flow, guest.stage, depth, guest.scope)
-        return self.allocate(guest, corner), self.nest(guest, corner, known)
+    def _attached_nest(self, frame: Frame, child: Nest, known: Known) -> tuple[list[Buffer], Body]:
+        depth = frame.nest.depth_of(child.stage.name)
+        corner = frame.corner_of(self.schedule.flow, child.stage, depth, child.scope)
+        return self.allocate(child, corner), self.nest(child, corner, known)
 
-    def _around(self, frame: Frame, guests: list[Nest], known: Known, rest: Callable[[], Body]) -> Body:
+    def _around(self, frame: Frame, attached: list[Nest], known: Known, rest: Callable[[], Body]) -> Body:
         """The guests and then the rest, with a barrier between writing a shared buffer and reading it."""
         buffers: list[Buffer] = []
         body: Body = ()
         unpublished: set[Buffer] = set()
-        for guest in guests:
-            if any(unpublished.intersection(member.stage.inputs) for member in self.schedule.family(guest)):
+        for child in attached:
+            if any(unpublished.intersection(member.stage.inputs) for member in self.schedule.family(child)):
                 body, unpublished = (*body, Barrier()), set()
-            own, code = self._guest(frame, guest, known)
+            own, code = self._attached_nest(frame, child, known)
             buffers, body = buffers + own, body + code
-            unpublished.update(guest.stage.outputs if guest.scope == SHARED else ())
+            unpublished.update(child.stage.outputs if child.scope == SHARED else ())
         body += ((Barrier(),) if unpublished else ()) + rest()
-        shared = [guest for guest in guests if guest.scope == SHARED]
+        shared = [child for child in attached if child.scope == SHARED]
         around = self.schedule.loops_around(shared[0]) if shared else ()
         if any(loop.extent > 1 and loop.kind not in BLOCKS + THREADS for loop in around):
             body += (Barrier(),)  # The next iteration overwrites what slower threads are still reading.

@@ -20,7 +20,7 @@ from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
 from rlsched.measure.builder import Builder, Constants
-from rlsched.measure.node import Station
+from rlsched.measure.node import NodeService
 from rlsched.measure.pool import Failure
 from rlsched.measure.runner import Runner
 from rlsched.schedule import Schedule
@@ -62,7 +62,7 @@ def _leaves(thing: Any) -> Iterator[Any]:
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Actor:
     """A station, as the coordinator knows it. One with no `workers` only times, on a GPU."""
 
     actor: Any
@@ -75,12 +75,14 @@ class _Seat:
 class Cluster:
     """Its `builder` and `runner` stand in for the local ones, whose timeouts and hooks they take."""
 
-    def __init__(self, builder: Builder | None, runner: Runner | None, station: type[Station] = Station) -> None:
+    def __init__(
+        self, builder: Builder | None, runner: Runner | None, service: type[NodeService] = NodeService
+    ) -> None:
         builder, runner = builder or Builder(), runner or Runner()
         building = dict(zip(("timeout", "build", "export"), (builder.timeout, *builder.hooks), strict=True))
         names = ("timeout", "flush_cache", "allocate", "evaluate", "cleanup")
         running = dict(zip(names, (runner.timeout, runner.flush_cache, *runner.hooks), strict=True))
-        self.seats, self._free = _reserve(station, _with_users_code(building, running)), threading.Condition()
+        self.seats, self._free = _reserve(service, _with_users_code(building, running)), threading.Condition()
         self.threads = ThreadPoolExecutor(len(self.seats))
         self.builder, self.runner = _Builder(self, building), _Runner(self, running)
 
@@ -99,7 +101,7 @@ class Cluster:
                 return here
         return found.most_common(1)[0][0]
 
-    def _device(self, seat: _Seat, name: str) -> Target | None:
+    def _device(self, seat: _Actor, name: str) -> Target | None:
         if seat.may_time and name not in seat.devices:
             with contextlib.suppress(*_LOST):
                 seat.devices[name] = ray.get(seat.actor.resolve.remote(name))
@@ -107,10 +109,10 @@ class Cluster:
         # A GPU's station shares its node's cores with the one that builds.
         return device if device and (device.kind == "cpu") == bool(seat.workers) else None
 
-    def timers(self, target: Target) -> list[_Seat]:
+    def timers(self, target: Target) -> list[_Actor]:
         return [seat for seat in list(self.seats) if self._device(seat, str(target)) == target]
 
-    def ask(self, seats: Sequence[_Seat], tool: str, method: str, *arguments: Any) -> Any:
+    def ask(self, seats: Sequence[_Actor], tool: str, method: str, *arguments: Any) -> Any:
         """Of whichever of `seats` is free first, and of another if its node is lost."""
         request = _with_users_code(*arguments)
         while True:
@@ -140,15 +142,15 @@ class Cluster:
         self.threads.shutdown(cancel_futures=True)
 
 
-def _reserve(station: type[Station], options: bytes) -> list[_Seat]:
+def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
     """On each node, a station with all its CPUs and one for each GPU. A node that others are using is left out."""
     seats = []
     for node in (node for node in ray.nodes() if node["Alive"]):
         cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for own_cpus, own_gpus in [(cpus, 0)] * bool(cpus) + [(0, 1)] * gpus:
-            actor = ray.remote(station).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
-            seats.append(_Seat(actor.remote(options, max(1, own_cpus)), own_cpus))
+            actor = ray.remote(service).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
+            seats.append(_Actor(actor.remote(options, max(1, own_cpus)), own_cpus))
     greetings = [seat.actor.start.remote() for seat in seats]
     ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
     ready, claimed, cause = [], collections.defaultdict[str, set[int]](set), "it has no CPUs"

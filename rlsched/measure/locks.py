@@ -34,7 +34,7 @@ def one_thread_at_a_time() -> Iterator[None]:
         yield
 
 
-def turn_on(target: Target) -> contextlib.AbstractContextManager[None]:
+def exclusive_use(target: Target) -> contextlib.AbstractContextManager[None]:
     """Have the device alone, to time on it. For a CPU, that is each core that this process may use."""
     if isinstance(target, CpuTarget):
         return _locked("cpu", usable_cpus(), fcntl.LOCK_EX)

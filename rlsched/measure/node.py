@@ -13,7 +13,7 @@ from rlsched.targets import Target
 from rlsched.targets.threads import usable_cpus
 
 
-class Station:
+class NodeService:
     """Options and requests arrive pickled by the coordinator, so that they carry its users' code."""
 
     def __init__(self, options: bytes, workers: int) -> None:

@@ -222,7 +222,7 @@ class Records:
             self._db.executemany(sql, [(record.latency, workload.key, setting, record.code) for record in records])
 
     @_unless_optional
-    def crown(self, workload: Workload, setting: str, code: str, latency: float) -> None:
+    def mark_winner(self, workload: Workload, setting: str, code: str, latency: float) -> None:
         """Note the winner of a final, with its fresh time."""
         sql = "UPDATE records SET retimed = CASE code WHEN ? THEN ? END WHERE workload = ? AND setting = ?"
         self._execute(sql, code, latency, workload.key, setting)

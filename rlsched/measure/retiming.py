@@ -8,8 +8,8 @@ from rlsched.measure.records import Record
 from rlsched.measure.stalls import Stalled
 
 # Of a kernel's time to the best: a new one plays within the first, and an earlier one is a yardstick within the second.
-_CONTENDS, _CLOSE = 2.0, 1.5
-_YARDSTICKS = 3
+_PROMISING, _CLOSE = 2.0, 1.5
+_BASELINES = 3
 # A kernel as quick as this always plays: that costs little, and one stall can multiply its rough time.
 _QUICK_SECONDS = 2e-3
 # Two times of one kernel that differ by this ratio are no drift. A thread was held up, and the shorter one is true.
@@ -21,8 +21,8 @@ def _within(ratio: float, records: Iterable[Record], everyone: Iterable[Record],
     return [record for record in records if record.latency and record.latency <= max(ratio * best, seconds)]
 
 
-def contenders(batch: Sequence[Record], earlier: Sequence[Record]) -> list[Record]:
-    close = _within(_CONTENDS, batch, [*earlier, *batch], _QUICK_SECONDS)
+def promising(batch: Sequence[Record], earlier: Sequence[Record]) -> list[Record]:
+    close = _within(_PROMISING, batch, [*earlier, *batch], _QUICK_SECONDS)
     return close + [record for record in stalled(batch) if record not in close]
 
 
@@ -30,39 +30,39 @@ def stalled(records: Iterable[Record]) -> list[Record]:
     return [record for record in records if isinstance(record.latency, Stalled)]
 
 
-def yardsticks(earlier: Sequence[Record]) -> list[Record]:
+def baselines(earlier: Sequence[Record]) -> list[Record]:
     """The oldest good kernels, which show how far the machine's speed has drifted.
 
     The fastest will not do. Their times are lucky ones, and each batch would add its own luck to theirs.
     """
-    return _within(_CLOSE, earlier, earlier)[:_YARDSTICKS]
+    return _within(_CLOSE, earlier, earlier)[:_BASELINES]
 
 
-def leaders(earlier: Sequence[Record], count: int) -> list[Record]:
+def fastest(earlier: Sequence[Record], count: int) -> list[Record]:
     return sorted(_within(_CLOSE, earlier, earlier), key=lambda record: record.latency or 0)[:count]
 
 
-def finalists(own: Sequence[Record], others: Sequence[Record], count: int) -> list[Record]:
+def shortlist(own: Sequence[Record], others: Sequence[Record], count: int) -> list[Record]:
     """A search's fastest, the last final's winner, and two of other searches, which take no place from its own."""
     others = _within(_CLOSE, others, own, 0 if own else math.inf)
-    close = leaders(own, count) + leaders(others, 2)
+    close = fastest(own, count) + fastest(others, 2)
     return close + [record for record in (*own, *others) if record.retimed and record not in close]
 
 
 def best(records: Sequence[Record]) -> Record | None:
     """The last final's winner, unless a far faster kernel has come since."""
-    if (fastest := min(records, key=lambda record: record.latency or 0, default=None)) is None:
+    if (quickest := min(records, key=lambda record: record.latency or 0, default=None)) is None:
         return None
-    limit = _CLOSE * (fastest.latency or 0)
-    return next((r for r in records if r.retimed and min(r.retimed, r.latency or 0) <= limit), fastest)
+    limit = _CLOSE * (quickest.latency or 0)
+    return next((r for r in records if r.retimed and min(r.retimed, r.latency or 0) <= limit), quickest)
 
 
 def revised(
-    batch: Sequence[Record], again: Sequence[Record], sticks: Sequence[Record], times: dict[str, float]
+    batch: Sequence[Record], again: Sequence[Record], baselines: Sequence[Record], times: dict[str, float]
 ) -> list[Record]:
     """With the playoff's `times`, by code. They replace the batch's rough ones, and are averaged into the others."""
     times = {code: seconds for code, seconds in times.items() if not isinstance(seconds, Stalled)}
-    drifts = [(record.latency or 0) / times[record.code] for record in sticks if record.code in times]
+    drifts = [(record.latency or 0) / times[record.code] for record in baselines if record.code in times]
     scale = statistics.geometric_mean([drift for drift in drifts if 1 / _STALL < drift < _STALL] or [1])
 
     def settled(record: Record, before: float, trust: float) -> Record:

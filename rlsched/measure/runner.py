@@ -16,7 +16,7 @@ from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
 from rlsched.ir.workload import Workload
 from rlsched.measure.check import Bench, inputs_and_answers
-from rlsched.measure.locks import one_thread_at_a_time, sharing_the_cpu, turn_on
+from rlsched.measure.locks import exclusive_use, one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
 from rlsched.measure.stalls import median
 from rlsched.measure.timers import CpuTimer, CudaTimer
@@ -255,7 +255,7 @@ class Runner:
     @one_thread_at_a_time()
     def _ask(self, workload: Workload, target: Target, timeout: float, *request: Any, times: bool = True) -> Any:
         for _ in range(ATTEMPTS):
-            turn = turn_on(target) if times or not isinstance(target, CpuTarget) else sharing_the_cpu()
+            turn = exclusive_use(target) if times or not isinstance(target, CpuTarget) else sharing_the_cpu()
             unprepared, answer = self._attempt(self.prepare(workload, target), turn, timeout, request)
             if not was_killed(unprepared or answer):
                 break

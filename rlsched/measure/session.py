@@ -30,11 +30,11 @@ from rlsched.targets import Target
 
 # A kernel this many times slower than the best is not worth timing well.
 _HOPELESS = 3.0
-_FINALISTS = 4
+_SHORTLIST = 4
 # The fastest so far play again, to lose their luck: a few with each batch, and up to a third of all before the final.
-_LEADERS, _MOST_LEADERS = 2, 16
+_RETIMED_PER_BATCH, _MOST_RETIMED = 2, 16
 # Each entrant has its own scratch and constants. Kernels of a larger workload run long enough to be timed alone.
-_PLAYOFF_BYTES = 64 << 20
+_RETIMING_BYTES = 64 << 20
 _GRACE_SECONDS = 0.5  # past a deadline, in which the final may still start a turn
 _REFERENCE_GRACE_SECONDS = 3.0  # past a deadline, in which a search that has no kernel yet waits for the reference
 
@@ -86,7 +86,7 @@ class Session:
         self._codes = {json.dumps(record.trace): record.code for record in self.trials.values()}
         nbytes = sum(b.nbytes for b in (*workload.inputs, *(b for stage in workload.stages for b in stage.outputs)))
         # A GPU's timings hardly drift, and a runner's hooks have a method of their own.
-        self._can_play_off = target.kind == "cpu" and nbytes <= _PLAYOFF_BYTES and not any(self.runner.hooks)
+        self._can_retime = target.kind == "cpu" and nbytes <= _RETIMING_BYTES and not any(self.runner.hooks)
         self._artifacts: dict[str, Artifact] = {}
 
     def warm_up(self, count: int) -> None:
@@ -137,31 +137,29 @@ class Session:
                 candidates = list(itertools.takewhile(lambda candidate: self.known(candidate[0]), candidates))
             fresh = list(dict.fromkeys(schedule for schedule, _ in candidates if not self.known(schedule)))
             earlier = list(self.trials.values())
-            has_playoff = len(fresh) > 1 and self._can_play_off
+            will_retime = len(fresh) > 1 and self._can_retime
             if fresh:
                 self.runner.prepare(self.workload, self.target)
             built = self._build_until(fresh, deadline)
             coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
             if coming and not self._has_reference(deadline):
                 return []
-            self.runner.expect(coming, self.workload, self.target, self._cutoff(has_playoff))
+            self.runner.expect(coming, self.workload, self.target, self._cutoff(will_retime))
             results: list[Record] = []
             for schedule, choices in candidates:
                 if (record := self.known(schedule)) is None:
                     if schedule not in built or self.is_out_of_time(deadline):
                         break
-                    record = self._try(schedule, choices, built[schedule], has_playoff)
+                    record = self._try(schedule, choices, built[schedule], will_retime)
                     progress()
                 results.append(record)
                 if record.failure and schedule in built and not record.failure.kind.startswith("build"):
                     self._has_reference(deadline)  # The worker was replaced, and has to compute it again.
             self.runner.expect([], self.workload, self.target, 0)
             batch = list(self.trials.values())[len(earlier) :]
-            if has_playoff and retiming.contenders(batch, earlier):
-                self._play_off(batch, earlier, _LEADERS, deadline)
-            kept = {
-                r.code for r in (*self.ranked()[: 2 * _MOST_LEADERS], *retiming.yardsticks([*self.trials.values()]))
-            }
+            if will_retime and retiming.promising(batch, earlier):
+                self._retime_batch(batch, earlier, _RETIMED_PER_BATCH, deadline)
+            kept = {r.code for r in (*self.ranked()[: 2 * _MOST_RETIMED], *retiming.baselines([*self.trials.values()]))}
             self._artifacts = {code: artifact for code, artifact in self._artifacts.items() if code in kept}
             return [self.trials[record.code] for record in results]
 
@@ -218,24 +216,24 @@ class Session:
         self._codes[trace] = code
         return self.trials[code]
 
-    def _play_off(self, batch: Sequence[Record], earlier: Sequence[Record], leaders: int, deadline: float) -> None:
+    def _retime_batch(self, batch: Sequence[Record], earlier: Sequence[Record], fastest: int, deadline: float) -> None:
         """Time a batch in turns with earlier kernels, and scale its times by how much those have drifted since."""
         if time.monotonic() > deadline:
             return
-        sticks = retiming.yardsticks(earlier)
-        again = list({record.code: record for record in (*sticks, *retiming.leaders(earlier, leaders))}.values())
-        new = retiming.contenders(batch, earlier)
+        baselines = retiming.baselines(earlier)
+        again = list({record.code: record for record in (*baselines, *retiming.fastest(earlier, fastest))}.values())
+        new = retiming.promising(batch, earlier)
         if missing := [record for record in (*again, *new) if record.code not in self._artifacts]:
             built = self._build_until([replay(self.workload, record.trace) for record in missing], deadline)
             # The digest says that this is the very code that passed the check.
             self._artifacts |= {own.digest: own for own in built.values() if isinstance(own, Artifact)}
-        sticks, again, new = ([r for r in own if r.code in self._artifacts] for own in (sticks, again, new))
+        baselines, again, new = ([r for r in own if r.code in self._artifacts] for own in (baselines, again, new))
         if not (codes := [record.code for record in (*again, *new)]) or not self._has_reference(deadline):
             return
         times = self._compare([self._artifacts[code] for code in codes], True, deadline)
         if isinstance(times, Failure) or math.inf in times:
             return
-        self._kept.revise(retiming.revised(batch, again, sticks, dict(zip(codes, times, strict=True))))
+        self._kept.revise(retiming.revised(batch, again, baselines, dict(zip(codes, times, strict=True))))
 
     def checked(self, schedule: Schedule, deadline: float = math.inf) -> Artifact | Failure:
         """Build one kernel and, where the device is at hand, check it. Nothing is timed or recorded.
@@ -255,15 +253,15 @@ class Session:
                 raise self.no_kernel()
             return self.runner.check(built, self.workload, self.target) or built
 
-    def final(self, finalists: int = _FINALISTS, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
+    def winner(self, count: int = _SHORTLIST, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
         """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`.
 
         Other finders' best take part. Well past the deadline there is no final, and the best so far is returned.
         """
         with one_thread_at_a_time():
-            stalled, leaders = self.stalled(), min(self.measured // 3, _MOST_LEADERS)
-            if self._can_play_off and (stalled or leaders > finalists):
-                self._play_off(stalled, [r for r in self.trials.values() if r not in stalled], leaders, deadline)
+            stalled, fastest = self.stalled(), min(self.measured // 3, _MOST_RETIMED)
+            if self._can_retime and (stalled or fastest > count):
+                self._retime_batch(stalled, [r for r in self.trials.values() if r not in stalled], fastest, deadline)
             deadline += _GRACE_SECONDS
             while best := self.best():
                 if time.monotonic() > deadline or not self._has_reference(deadline):
@@ -274,33 +272,35 @@ class Session:
                     self._set_aside(best, built)
                     continue
                 # The search's times are lucky or unlucky by a few tenths at most.
-                entrants = retiming.finalists(self.ranked(), self.others(), finalists)
-                schedules = [replay(self.workload, record.trace) for record in entrants]
-                if times := self._retime(entrants, schedules, deadline):
+                shortlist = retiming.shortlist(self.ranked(), self.others(), count)
+                schedules = [replay(self.workload, record.trace) for record in shortlist]
+                if times := self._retime(shortlist, schedules, deadline):
                     is_steady = not any(isinstance(seconds, Stalled) for seconds in times)
                     times = [
                         min(seconds, record.latency or seconds) if isinstance(seconds, Stalled) else seconds
-                        for record, seconds in zip(entrants, times, strict=True)
+                        for record, seconds in zip(shortlist, times, strict=True)
                     ]
                     first = times.index(min(times))
-                    winner = self._kept.crown(entrants[first], times[first], is_steady)
+                    winner = self._kept.mark_winner(shortlist[first], times[first], is_steady)
                     return winner, schedules[first], self._artifacts[winner.code]
             raise self.no_kernel()
 
-    def _retime(self, entrants: Sequence[Record], schedules: Sequence[Schedule], deadline: float) -> list[float] | None:
+    def _retime(
+        self, shortlist: Sequence[Record], schedules: Sequence[Schedule], deadline: float
+    ) -> list[float] | None:
         """Their fresh times; or None, once one that now fails has been set aside."""
-        for record, schedule in zip(entrants, schedules, strict=True):
+        for record, schedule in zip(shortlist, schedules, strict=True):
             built = self._artifacts.get(record.code) or self.checked(schedule, deadline)
             if isinstance(built, Failure):
                 self._set_aside(record, built)
                 return None
             self._artifacts[record.code] = built
-        artifacts = [self._artifacts[record.code] for record in entrants]
+        artifacts = [self._artifacts[record.code] for record in shortlist]
         together = self._compare(artifacts, False, deadline)
         if not isinstance(together, Failure):
             return together
         times: list[float] = []
-        for record, artifact in zip(entrants, artifacts, strict=True):
+        for record, artifact in zip(shortlist, artifacts, strict=True):
             if isinstance(alone := self._compare([artifact], False, deadline), Failure):
                 self._set_aside(record, alone)
                 return None

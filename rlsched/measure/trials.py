@@ -70,7 +70,7 @@ class Trials:
         """In memory only."""
         (self.own if record.code in self.own else self.others)[record.code] = record
 
-    def crown(self, winner: Record, latency: float, is_steady: bool) -> Record:
+    def mark_winner(self, winner: Record, latency: float, is_steady: bool) -> Record:
         """Note the winner of a final. It is stored only if no finalist's timing stalled."""
         if isinstance(winner.latency, Stalled) and is_steady:
             self.revise([winner := winner._replace(latency=latency)])
@@ -78,5 +78,5 @@ class Trials:
             self.replace(record._replace(retimed=None))
         self.replace(winner := winner._replace(retimed=float(latency)))
         if self._records and is_steady:
-            self._records.crown(*self._key, winner.code, latency)
+            self._records.mark_winner(*self._key, winner.code, latency)
         return winner

@@ -13,10 +13,10 @@ from rlsched.backends import Executable, cpu, cuda
 from rlsched.runtime.arrays import TorchArrays, torch_allocator
 
 # Takes a call's arguments. Gives the outputs, or None if the arguments need the full checks.
-Shortcut = Callable[..., Sequence[Any] | None]
+FastCall = Callable[..., Sequence[Any] | None]
 
 
-def shortcut(
+def fast_call(
     executable: Executable,
     arrays: TorchArrays,
     inputs: Sequence[Any],
@@ -24,7 +24,7 @@ def shortcut(
     constants: tuple[int, ...],
     unchanged: Mapping[int, Callable[[Any], bool]],
     is_current: Callable[[], bool] | None,
-) -> Shortcut:
+) -> FastCall:
     """It keeps the present folded buffers, which nothing writes to again, so that calls need no lock.
 
     `unchanged` has a test for each input that they were made from, and `is_current` one for the Modules.

@@ -20,14 +20,14 @@ from rlsched.files import write_versioned
 from rlsched.frontend.structure import pack
 from rlsched.runtime import export, forks
 from rlsched.runtime.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
-from rlsched.runtime.fast_call import Shortcut, shortcut
+from rlsched.runtime.fast_call import FastCall, fast_call
 from rlsched.runtime.registry import KERNELS, register
 from rlsched.runtime.weights import Stamp, stamp
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
 if TYPE_CHECKING:
-    from rlsched.runtime.modules import Origin
+    from rlsched.runtime.modules import SourceFunction
 
 FORMAT = "rlsched kernel"
 FORMAT_VERSION = 1
@@ -65,13 +65,13 @@ class Kernel:
         self._on_gpu = target.kind == "cuda"
         self._watched = schedule.workload.constants if artifact.folded else ()
         self._stamps: dict[int, Stamp] = {}
-        self._origin: Origin | None = None
+        self._source: SourceFunction | None = None
         if function is not None:
-            from rlsched.runtime.modules import origin_of  # It imports torch.
+            from rlsched.runtime.modules import source_function  # It imports torch.
 
-            self._origin = origin_of(function, self._bound)
+            self._source = source_function(function, self._bound)
         self._lock = forks.lock()
-        self._shortcut: Shortcut = _no_shortcut
+        self._fast_call: FastCall = _no_fast_call
         self._handle = register(self, schedule.workload.key)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -82,13 +82,13 @@ class Kernel:
 
             outputs: Sequence[Any] = call(inputs, self._bound, self._handle)
         else:
-            outputs = self._shortcut(*inputs) or self._checked_call(inputs)
+            outputs = self._fast_call(*inputs) or self._checked_call(inputs)
         if self._structure is None:
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
         return pack(self._structure, outputs)
 
     def _outputs(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
-        return self._shortcut(*inputs) or self._checked_call(inputs)
+        return self._fast_call(*inputs) or self._checked_call(inputs)
 
     def _checked_call(self, given: tuple[Any, ...]) -> list[Any]:
         forks.follow_torch()
@@ -122,11 +122,11 @@ class Kernel:
             executable.run(addresses)
             is_plain = all(map(operator.is_, dense[: self._arity], given))
             if is_plain and isinstance(arrays, TorchArrays):
-                self._learn_shortcut(executable, arrays, dense, bound)
+                self._make_fast_call(executable, arrays, dense, bound)
         return outputs
 
     def _stamp(self, inputs: Sequence[Any]) -> dict[int, Stamp]:
-        self._stamps, self._shortcut = {}, _no_shortcut
+        self._stamps, self._fast_call = {}, _no_fast_call
         # Captured NumPy arrays come from `load`, and nobody else has them.
         promised = [place for place, n in enumerate(self._watched) if n in self._promised or self._owns(n)]
         return dict(zip(self._watched, stamp([inputs[n] for n in self._watched], promised, inputs), strict=True))
@@ -134,15 +134,15 @@ class Kernel:
     def _owns(self, position: int) -> bool:
         return position >= self._arity and isinstance(self._bound[position - self._arity], np.ndarray)
 
-    def _learn_shortcut(
+    def _make_fast_call(
         self, executable: backends.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
     ) -> None:
         with self._lock:
             if bound is self._bound and all(map(operator.is_, dense[self._arity :], self._adopted.get(arrays, bound))):
                 tests = {n: own.holds for n, own in self._stamps.items() if not self._owns(n)}
-                is_current = self._origin.is_current if self._origin else None
+                is_current = self._source.is_current if self._source else None
                 constants = self.schedule.workload.constants
-                self._shortcut = shortcut(executable, arrays, dense, self._arity, constants, tests, is_current)
+                self._fast_call = fast_call(executable, arrays, dense, self._arity, constants, tests, is_current)
 
     def _first_call(self, example: Any) -> tuple[Arrays, Arrays]:
         """How the arguments are handled, and how the captured tensors are."""
@@ -159,11 +159,11 @@ class Kernel:
 
     def _follow(self) -> tuple[Any, ...]:
         """The captured tensors, after any change to the Modules that they came from."""
-        if self._origin:
+        if self._source:
             with self._lock:
-                if not self._origin.is_current():
-                    self._shortcut = _no_shortcut
-                    self._bound = self._origin.follow(self.schedule.workload, self._structure, self._bound)
+                if not self._source.is_current():
+                    self._fast_call = _no_fast_call
+                    self._bound = self._source.follow(self.schedule.workload, self._structure, self._bound)
         return self._bound
 
     def repack(self) -> None:
@@ -172,10 +172,10 @@ class Kernel:
         Call it after a write to memory that was named in `constants=` and is not torch's own, such as a NumPy array.
         """
         with self._lock:
-            self._stamps, self._shortcut = {}, _no_shortcut
+            self._stamps, self._fast_call = {}, _no_fast_call
 
     def _arguments(self, is_pickled: bool) -> tuple[Any, ...]:
-        function = self._origin.own_function(is_pickled) if self._origin else None
+        function = self._source.own_function(is_pickled) if self._source else None
         with contextlib.suppress(*[Error] * (function is not None)):  # Such a copy raises when it is called.
             self._follow()
         fixed = self.schedule, self.target, self._artifact, self.latency, self._structure
@@ -188,9 +188,9 @@ class Kernel:
         *arguments, function = state
         Kernel.__init__(self, *arguments)
         if function is not None:
-            from rlsched.runtime.modules import Origin
+            from rlsched.runtime.modules import SourceFunction
 
-            self._origin = Origin(function)
+            self._source = SourceFunction(function)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
         memo[id(self)] = twin = object.__new__(type(self))
@@ -246,14 +246,14 @@ def _addresses(kinds: Sequence[Arrays], arrays: Sequence[Any]) -> list[int]:
     return addresses
 
 
-def _no_shortcut(*_: Any) -> None:
+def _no_fast_call(*_: Any) -> None:
     return None
 
 
-def _forget_shortcuts() -> None:
+def _forget_fast_calls() -> None:
     """So that a forked child's first call decides how many threads it has."""
     for kernel in list(KERNELS.values()):
-        kernel._shortcut = _no_shortcut
+        kernel._fast_call = _no_fast_call
 
 
-os.register_at_fork(after_in_child=_forget_shortcuts)
+os.register_at_fork(after_in_child=_forget_fast_calls)

@@ -59,9 +59,9 @@ def _test_of(modules: Sequence[nn.Module]) -> Callable[[], bool]:
     return is_current
 
 
-def origin_of(function: Callable[..., Any], bound: Sequence[torch.Tensor]) -> "Origin | None":
+def source_function(function: Callable[..., Any], bound: Sequence[torch.Tensor]) -> "SourceFunction | None":
     """For a function that has just been traced. None if it uses no Module."""
-    origin = Origin(function)
+    origin = SourceFunction(function)
     origin._remember(bound)
     return origin if origin._modules else None
 
@@ -73,7 +73,7 @@ class _Trial(pickle.Pickler):
         return 0 if isinstance(item, torch.Tensor) or type(item).__module__.startswith("rlsched.") else None
 
 
-class Origin:
+class SourceFunction:
     """A function that uses Modules. `is_current()` says whether they hold what they did when it was last traced.
 
     A new one is not current and has not looked at them, as they may be only half unpickled.

@@ -44,17 +44,17 @@ def _check_list(verb: str, stage: str, what: object, items: object, example: str
         raise refusal(verb, stage, what, f"{items!r} is not a list; give one such as {example}")
 
 
-def _grown_guests(schedule: Schedule, nest: Nest, split_loop: str, through: int) -> list[Nest]:
+def _grown_attached(schedule: Schedule, nest: Nest, split_loop: str, through: int) -> list[Nest]:
     """A split that overshoots widens the regions of the guests further out. Only plain loops can follow that."""
     grown = []
     for depth, loop in enumerate(nest.loops[:through], 1):
-        for guest in schedule.guests(loop):
-            sizes = region_sizes(schedule.flow, guest.stage, nest, depth, guest.scope)
-            if sizes != guest.sizes:
-                if guest.loops != plain_nest(guest.stage, guest.sizes).loops:
-                    reason = f"it would change the region of {guest.stage.name}; split before scheduling that stage"
+        for child in schedule.attached(loop):
+            sizes = region_sizes(schedule.flow, child.stage, nest, depth, child.scope)
+            if sizes != child.sizes:
+                if child.loops != plain_nest(child.stage, child.sizes).loops:
+                    reason = f"it would change the region of {child.stage.name}; split before scheduling that stage"
                     raise refusal("split", nest.stage.name, split_loop, reason)
-                grown.append(Nest(*plain_nest(guest.stage, sizes)[:4], *guest[4:]))
+                grown.append(Nest(*plain_nest(child.stage, sizes)[:4], *child[4:]))
     return grown
 
 
@@ -94,13 +94,13 @@ def split(schedule: Schedule, stage: str, loop: str, factors: Sequence[int | Non
     for number, factor in enumerate(factors):
         stride //= factor or rest
         new.append(Loop(f"{loop}.{number}", factor or rest, axis, stride, old.reduces))
-    if old.guests:
-        new[-1] = new[-1]._replace(guests=old.guests)
+    if old.attached:
+        new[-1] = new[-1]._replace(attached=old.attached)
     nest = Nest(nest.stage, (*nest.loops[:position], *new, *nest.loops[position + 1 :]), nest.sizes, derived, *nest[4:])
     if covered > old.extent and math.prod([own.extent for own in nest.loops]) > _MAX_ITERATIONS:
         raise refusal("split", stage, loop, "its loops would overflow 64-bit indices; use smaller factors")
-    guests = _grown_guests(schedule, nest, loop, position) if covered > old.extent else ()
-    return schedule.after(("split", stage, loop, tuple(factors)), nest, *guests)
+    attached = _grown_attached(schedule, nest, loop, position) if covered > old.extent else ()
+    return schedule.after(("split", stage, loop, tuple(factors)), nest, *attached)
 
 
 def fuse(schedule: Schedule, stage: str, loops: Sequence[str]) -> Schedule:
@@ -118,15 +118,15 @@ def fuse(schedule: Schedule, stage: str, loops: Sequence[str]) -> Schedule:
         _check_unmarked("fuse", stage, part)
         if part.reduces != parts[0].reduces:
             raise refusal("fuse", stage, loops, "spatial and reduction loops do not mix; fuse each kind apart")
-        if part.guests and part is not parts[-1]:
-            reason = f"{part.guests[0]} is computed between them, at {part.name}; fuse before compute_at"
+        if part.attached and part is not parts[-1]:
+            reason = f"{part.attached[0]} is computed between them, at {part.name}; fuse before compute_at"
             raise refusal("fuse", stage, loops, reason)
     name, derived = "_".join(loops), nest.derived
     if len(parts) == 1:
         fused = parts[0]._replace(kind=SERIAL)
     else:
         extent = math.prod([part.extent for part in parts])
-        fused = Loop(name, extent, name, 1, parts[0].reduces, SERIAL, (), parts[-1].guests)
+        fused = Loop(name, extent, name, 1, parts[0].reduces, SERIAL, (), parts[-1].attached)
         derived = (*derived, (name, tuple([Loop(*part[:5]) for part in parts])))
     nest = Nest(nest.stage, (*nest.loops[:first], fused, *nest.loops[end:]), nest.sizes, derived, *nest[4:])
     return schedule.after(("fuse", stage, tuple(loops)), nest)
@@ -144,12 +144,12 @@ def reorder(schedule: Schedule, stage: str, loops: Sequence[str]) -> Schedule:
     for place, source in zip(sorted(sources), sources, strict=True):
         order[place] = source
     for place, loop in enumerate(nest.loops):
-        if not loop.guests:
+        if not loop.attached:
             continue
         # A guest's region spans the virtual threads on both sides of it, so those may cross.
         crossing = set(order[: order.index(place)]).symmetric_difference(range(place))
         if any(nest.loops[n].kind is not VIRTUAL for n in crossing):
-            reason = f"{loop.guests[0]} is computed at {loop.name}; reorder on one side of it, or before compute_at"
+            reason = f"{loop.attached[0]} is computed at {loop.name}; reorder on one side of it, or before compute_at"
             raise refusal("reorder", stage, loops, reason)
     if nest.loops[-1].kind is VECTOR and order[-1] != len(order) - 1:
         raise refusal("reorder", stage, loops, "a vector loop must stay innermost; reorder before vectorize")
@@ -160,7 +160,7 @@ def _marked(nest: Nest, position: int, verb: str, kind: Kind) -> Nest:
     loop = nest.loops[position]
     if loop.kind is not SERIAL or loop.notes:
         raise refusal(verb, nest.stage.name, loop.name, "it is already marked; split it, and mark each part")
-    return nest.with_loop(position, Loop(*loop[:5], kind, (), loop.guests))
+    return nest.with_loop(position, Loop(*loop[:5], kind, (), loop.attached))
 
 
 def parallel(schedule: Schedule, stage: str, loop: str) -> Schedule:
@@ -171,7 +171,7 @@ def parallel(schedule: Schedule, stage: str, loop: str) -> Schedule:
         raise refusal("parallel", stage, loop, "its iterations update the same elements; apply rfactor first")
     related = [*schedule.loops_around(nest), *nest.loops]
     for inner in nest.loops[position:]:
-        related += [x for name in inner.guests for n in schedule.family(schedule.nests[name]) for x in n.loops]
+        related += [x for name in inner.attached for n in schedule.family(schedule.nests[name]) for x in n.loops]
     if any(other.kind is PARALLEL for other in related):
         raise refusal("parallel", stage, loop, "a loop around or inside it is parallel; fuse the loops instead")
     return schedule.after(("parallel", stage, loop), _marked(nest, position, "parallel", PARALLEL))
@@ -185,7 +185,7 @@ def vectorize(schedule: Schedule, stage: str, loop: str) -> Schedule:
         raise refusal(
             "vectorize", stage, loop, f"only the innermost loop, {nest.loops[-1].name}, can be; reorder first"
         )
-    if nest.loops[position].guests:
+    if nest.loops[position].attached:
         raise refusal("vectorize", stage, loop, "another stage is computed at it; split it before compute_at")
     return schedule.after(("vectorize", stage, loop), _marked(nest, position, "vectorize", VECTOR))
 
@@ -215,7 +215,7 @@ def bind(schedule: Schedule, stage: str, loop: str, axis: str) -> Schedule:
     kind = Kind(axis)
     if kind is VIRTUAL and nest.loops[position].reduces:
         raise refusal("bind", stage, loop, "virtual threads take only spatial loops; use thread.x or unroll")
-    if kind is VIRTUAL and any(inner.guests for inner in nest.loops[position:]):
+    if kind is VIRTUAL and any(inner.attached for inner in nest.loops[position:]):
         raise refusal("bind", stage, loop, "a stage is computed inside it; bind before compute_at")
     if kind is not VIRTUAL and any(other.kind is kind for other in nest.loops):
         raise refusal("bind", stage, loop, f"another loop has {axis}; fuse them, or take another axis")
@@ -225,8 +225,8 @@ def bind(schedule: Schedule, stage: str, loop: str, axis: str) -> Schedule:
         raise refusal("bind", stage, loop, 'each thread has its own copy; compute_at with scope "shared"')
     if kind in THREADS and nest.loops[position].reduces and kind is Kind.THREAD_Z:
         raise refusal("bind", stage, loop, "a reduction runs across thread.x and thread.y only")
-    if kind in THREADS and any(inner.guests for inner in nest.loops[position:]):
-        inside = [n for x in nest.loops[position:] for g in schedule.guests(x) for n in schedule.family(g)]
+    if kind in THREADS and any(inner.attached for inner in nest.loops[position:]):
+        inside = [n for x in nest.loops[position:] for g in schedule.attached(x) for n in schedule.family(g)]
         if any(member.scope == SHARED for member in inside):
             raise refusal("bind", stage, loop, "a shared stage is computed inside it; bind before compute_at")
     return schedule.after(("bind", stage, loop, str(axis)), _marked(nest, position, "bind", kind))

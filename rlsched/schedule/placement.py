@@ -37,7 +37,7 @@ def why_not_compute_at(schedule: Schedule, nest: Nest, host: Nest, depth: int, s
         return "nothing reads it"
     if nest.host is not None:
         return f"it is already computed inside {nest.host}"
-    if any(loop.guests for loop in nest.loops):
+    if any(loop.attached for loop in nest.loops):
         return "other stages are computed inside it; place consumers before their producers"
     if host.loops[depth - 1].kind is VECTOR:
         return "that is a vector loop"
@@ -97,7 +97,7 @@ def compute_at(schedule: Schedule, stage: str, host: str, loop: str, scope: str 
     return schedule.after(
         ("compute_at", stage, host, loop, scope),
         Nest(*plain[:4], host, scope, nest.packing, nest.padding),
-        outer.with_loop(depth - 1, Loop(*place[:7], (*place.guests, stage))),
+        outer.with_loop(depth - 1, Loop(*place[:7], (*place.attached, stage))),
     )
 
 

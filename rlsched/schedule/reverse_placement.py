@@ -72,11 +72,11 @@ def moved_nests(schedule: Schedule, nest: Nest, source: Nest, depth: int) -> lis
     plain = plain_nest(source.stage, sizes)
     units = [loop._replace(extent=1) for loop in plain.loops if not inner.along(loop.axis)]
     derived = (*[entry for entry in plain.derived if entry not in inner.derived], *inner.derived)
-    guest = source._replace(loops=(*units, *inner.loops), sizes=sizes, derived=derived, host=consumer.name, scope=LOCAL)
+    child = source._replace(loops=(*units, *inner.loops), sizes=sizes, derived=derived, host=consumer.name, scope=LOCAL)
 
-    changed = [host, guest]
+    changed = [host, child]
     for around, place in enumerate(outer.loops, 1):
-        for other in schedule.guests(place):
+        for other in schedule.attached(place):
             if region_sizes(schedule.flow, other.stage, host, around, LOCAL) != other.sizes:
                 return f"it would change the region of {other.stage.name}; place that afterwards"
             changed.append(other._replace(host=consumer.name))
@@ -94,7 +94,7 @@ def _why_not_together(schedule: Schedule, nest: Nest, source: Nest) -> str | Non
         return f"it is not the only use of {name}, of which only a tile would be kept; apply cache_write to {name}"
     if source.host is not None:
         return f"{name} is already computed inside {source.host}; move {nest.stage.name} first"
-    if nest.host is not None or any(loop.guests for loop in nest.loops):
+    if nest.host is not None or any(loop.attached for loop in nest.loops):
         return "it takes part in a compute_at, and would lose its loops; move it first"
     if any(member.scope == SHARED or any(map(is_bound, member.loops)) for member in schedule.family(source)):
         return f"{name} uses GPU threads or shared memory; bind the loops afterwards"
@@ -120,7 +120,7 @@ def _half(nest: Nest, loops: tuple[Loop, ...]) -> _Half:
     return half
 
 
-def _host(nest: Nest, outer: _Half, axes: dict[str, str], tile: dict[str, int], guest: str) -> Nest:
+def _host(nest: Nest, outer: _Half, axes: dict[str, str], tile: dict[str, int], child: str) -> Nest:
     """The consumer with the producer's outer loops, and then plain loops over one tile.
 
     `axes` gives the consumer's axis for each of the producer's that those loops move along. The other axes stay at
@@ -138,7 +138,7 @@ def _host(nest: Nest, outer: _Half, axes: dict[str, str], tile: dict[str, int], 
     derived = {renamed(name): moved(parts) for name, parts in outer.derived}
     units = {own: () for axis, own in names.items() if axis not in axes}
     plain = plain_nest(nest.stage)
-    outer = _Half((*loops, last._replace(guests=(*last.guests, guest))), tuple({**units, **derived}.items()))
+    outer = _Half((*loops, last._replace(attached=(*last.attached, child))), tuple({**units, **derived}.items()))
 
     inner = []
     for loop in plain.loops:

@@ -36,7 +36,7 @@ def _fresh_name(flow: Dataflow, wanted: str) -> str:
 
 
 def _why_tied(nest: Nest) -> str | None:
-    if nest.host is not None or any(loop.guests for loop in nest.loops):
+    if nest.host is not None or any(loop.attached for loop in nest.loops):
         return f"{nest.stage.name} takes part in a compute_at; change the graph first"
     return None
 

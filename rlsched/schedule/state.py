@@ -59,7 +59,7 @@ class Loop(NamedTuple):
     reduces: bool
     kind: Kind = SERIAL
     notes: Notes = ()
-    guests: tuple[str, ...] = ()  # stages computed at the top of each iteration
+    attached: tuple[str, ...] = ()  # stages computed at the top of each iteration
 
 
 class Nest(NamedTuple):
@@ -85,9 +85,9 @@ class Nest(NamedTuple):
         names = [loop.name for loop in self.loops]
         raise ScheduleError(f"{self.stage.name} has no loop {name!r}; {suggest(str(name), names)}")
 
-    def depth_of(self, guest: str) -> int:
+    def depth_of(self, child: str) -> int:
         """How many of its loops are around a guest."""
-        return next(position + 1 for position, loop in enumerate(self.loops) if guest in loop.guests)
+        return next(position + 1 for position, loop in enumerate(self.loops) if child in loop.attached)
 
     def with_loops(self, loops: tuple[Loop, ...]) -> Nest:
         return Nest(self.stage, loops, *self[2:])
@@ -208,13 +208,13 @@ class Schedule:
             around = host.loops[:depth] + around
         return around
 
-    def guests(self, loop: Loop) -> list[Nest]:
+    def attached(self, loop: Loop) -> list[Nest]:
         """The stages computed at a loop, producers first."""
-        return [self.nests[name] for name in sorted(loop.guests, key=self.flow.order.__getitem__)]
+        return [self.nests[name] for name in sorted(loop.attached, key=self.flow.order.__getitem__)]
 
     def family(self, nest: Nest) -> list[Nest]:
         """A nest and every nest inside it."""
-        return [nest, *(n for loop in nest.loops for name in loop.guests for n in self.family(self.nests[name]))]
+        return [nest, *(n for loop in nest.loops for name in loop.attached for n in self.family(self.nests[name]))]
 
     def roots(self) -> list[Nest]:
         return [nest for nest in self.nests.values() if nest.host is None]
@@ -258,11 +258,11 @@ class Schedule:
             )
             lines.append(f"{indent}{nest.stage.name} = {nest.scope}{list(nest.sizes)}{layout}")
         for loop in nest.loops:
-            if loop.extent > 1 or loop.guests:
+            if loop.extent > 1 or loop.attached:
                 notes = "".join(f", {key}={value}" for key, value in loop.notes)
                 kind = "range" if loop.kind is SERIAL else loop.kind
                 lines.append(f"{indent}for {loop.name} in {kind}({loop.extent}{notes}):")
                 indent += "  "
-            for guest in self.guests(loop):
-                lines += self._format(guest, indent)
+            for child in self.attached(loop):
+                lines += self._format(child, indent)
         return [*lines, indent + format_stage(nest.stage)]

@@ -37,8 +37,8 @@ def tile_cuts(nest: Nest) -> tuple[int, int]:
     first = next((n for n in range(run, len(loops)) if loops[n].reduces), None)
     if first is not None:
         return first, max(first, tile)
-    guested = max([n + 1 for n, loop in enumerate(loops) if loop.guests], default=0)
-    return max(tile, guested), max(tile, guested)
+    attached_depth = max([n + 1 for n, loop in enumerate(loops) if loop.attached], default=0)
+    return max(tile, attached_depth), max(tile, attached_depth)
 
 
 def vector_width(extent: int, lanes: int) -> int:
@@ -61,16 +61,16 @@ def pipeline_of(schedule: Schedule, loop: Loop) -> int:
 
     They must be shared, elementwise and independent of one another.
     """
-    if not (loop.guests and loop.kind is SERIAL and loop.extent > 1 and note(loop.notes, "pipeline")):
+    if not (loop.attached and loop.kind is SERIAL and loop.extent > 1 and note(loop.notes, "pipeline")):
         return 0
-    guests = schedule.guests(loop)
-    written = {buffer for guest in guests for buffer in guest.stage.outputs}
+    attached = schedule.attached(loop)
+    written = {buffer for child in attached for buffer in child.stage.outputs}
     return max(1, note(loop.notes, "pipeline")) * all(
-        guest.scope == SHARED
-        and not guest.stage.reducer
-        and written.isdisjoint(guest.stage.inputs)
-        and not any(own.guests for own in guest.loops)
-        for guest in guests
+        child.scope == SHARED
+        and not child.stage.reducer
+        and written.isdisjoint(child.stage.inputs)
+        and not any(own.attached for own in child.loops)
+        for child in attached
     )
 
 

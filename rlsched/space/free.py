@@ -74,7 +74,7 @@ def _on_loops(nest: Nest, target: Target) -> Iterator[Offer]:
         for axis in GPU_AXES:
             topic = Topic.PARALLEL if axis in BLOCKS else Topic.THREADS
             yield Offer(("bind", stage, name, str(axis)), topic, depth, loop.extent)
-        if loop.guests and not note(loop.notes, "pipeline"):
+        if loop.attached and not note(loop.notes, "pipeline"):
             yield Offer(("annotate", stage, name, "pipeline", 1), Topic.PIPELINE, depth)
             yield Offer(("annotate", stage, name, "pipeline", 3), Topic.PIPELINE, depth, 3)
 

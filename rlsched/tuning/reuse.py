@@ -58,8 +58,8 @@ def is_likely_faster(best: Record, first: Schedule, strategy: Strategy, session:
         analyses = [analyse(schedule, session.target) for schedule in schedules]
         estimate = Correction(guide, analyses, np.log([record.latency or 1 for record in others]).tolist()).mean[-1]
         # In doubt the first choice wins, unless the stored trials may be this very strategy's.
-        doubt = -guide.error if session.found_by(best) == UNKNOWN_FINDER else guide.error
-        return bool(math.log(best.latency or 1) + doubt < estimate)
+        uncertainty = -guide.error if session.found_by(best) == UNKNOWN_FINDER else guide.error
+        return bool(math.log(best.latency or 1) + uncertainty < estimate)
     return False
 
 

@@ -124,7 +124,7 @@ def tune(
                 search(
                     chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
                 )
-                record, schedule, artifact = session.final(deadline=deadline)
+                record, schedule, artifact = session.winner(deadline=deadline)
             latency: float | None = float(record.retimed or record.latency or 0)
             choices, found_by = record.choices, session.found_by(record)
         else:

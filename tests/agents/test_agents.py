@@ -14,7 +14,7 @@ from rlsched.agents.search.evolution import EvolutionarySearch
 from rlsched.agents.search.guide import Guide
 from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, sample, search
 from rlsched.agents.training import ppo
-from rlsched.agents.training.imitation import imitate, lessons
+from rlsched.agents.training.imitation import examples_of, imitate
 from rlsched.cost.analysis import analyse, analysis_of
 from rlsched.envs.observation import IS_DECISION, SHAPES, SIZE, observe
 from rlsched.envs.state import State
@@ -194,7 +194,7 @@ def test_imitation_reproduces_its_teacher():
     start, (teacher,) = drawn("matmul:m=100,n=120,k=140", 1)
     agent, random = Agent("test"), np.random.default_rng(0)
     assert sample(start, [0.0], agent.logits, random)[0].choices != teacher.choices
-    imitate(agent.policy, lessons(start, teacher.choices), math.inf, epochs=200)
+    imitate(agent.policy, examples_of(start, teacher.choices), math.inf, epochs=200)
     assert sample(start, [0.0], agent.logits, random)[0].schedule == teacher.schedule
 
 
@@ -234,8 +234,8 @@ class Contrary(Guide):
         return [-own for own in super().logits(states, moves)]
 
     def predict(self, analyses):
-        mean, doubt = super().predict(analyses)
-        return -0.5 * mean, doubt
+        mean, uncertainty = super().predict(analyses)
+        return -0.5 * mean, uncertainty
 
 
 def test_a_search_recovers_from_a_guide_that_is_sure_and_wrong():

@@ -49,7 +49,7 @@ def test_the_deepest_legal_schedule_builds(operations, deepen, reason):
     check(schedule)
 
 
-def test_hundreds_of_guests_at_one_loop():
+def test_hundreds_of_stages_attached_at_one_loop():
     schedule = chain(520)
     for number in reversed(range(8, 520)):
         schedule = compute_at(schedule, f"t{number}", "out0", "i")

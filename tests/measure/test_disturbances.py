@@ -72,10 +72,10 @@ def test_a_stalled_time_is_stored_only_once_a_steady_one_replaces_it(closing):
     session = Session(WORKLOAD, CPU, store, machine, machine)
     machine.run = lambda artifact, *_: Stalled(900 - int(artifact.source))
     session.measure(row_sums(10, 12))
-    assert session.final()[0].retimed == 888 and store.find(WORKLOAD, session.setting) == []
+    assert session.winner()[0].retimed == 888 and store.find(WORKLOAD, session.setting) == []
     assert len(session.stalled()) == 2
     del machine.run
-    assert session.final()[0].retimed == 10
+    assert session.winner()[0].retimed == 10
     assert {(r.latency, r.retimed) for r in store.find(WORKLOAD, session.setting)} == {(10, 10), (12, None)}
 
 

@@ -279,7 +279,7 @@ def test_the_best_wins_though_the_clock_ran_slow_while_it_was_first_timed(closin
     true_times.update(zip((backends.build(s, CPU).digest for s in schedules), (1.0, 1.1, 1.15, 1.2), strict=True))
     session = Session(ADD, CPU, closing(Records()), runner=closing(Runner(evaluate=evaluate)))
     assert [record.latency for record in measure(session, *schedules)] == [1.3, 1.1, 1.15, 1.2]
-    record, schedule, _ = session.final()
+    record, schedule, _ = session.winner()
     assert (record.retimed, schedule.trace) == (1.0, schedules[0].trace)
     assert session.best() == record == Session(ADD, CPU, session.records, runner=session.runner).best()
 
@@ -297,7 +297,7 @@ def test_a_finalist_that_crashes_when_timed_again_gives_way(closing, tmp_path):
 
     session = Session(ADD, CPU, None, runner=closing(Runner(evaluate=evaluate)))
     assert kinds(measure(session, tiled(2), tiled(4))) == [None, None]
-    record, schedule, _ = session.final()
+    record, schedule, _ = session.winner()
     assert (record.retimed, schedule.trace) == (1.2, tiled(4).trace)
     assert session.failures() == {"run crash": 1}
 

@@ -79,7 +79,7 @@ def test_records_come_back_whole_and_oldest_first(store):
 def test_only_the_latest_winner_keeps_its_fresh_time(store):
     for code in "ab":
         store.add(WORKLOAD, "s", TIMED._replace(code=code))
-        store.crown(WORKLOAD, "s", code, 3e-6)
+        store.mark_winner(WORKLOAD, "s", code, 3e-6)
     assert [record.retimed for record in store.find(WORKLOAD, "s")] == [None, 3e-6]
 
 

@@ -100,7 +100,7 @@ def test_the_fastest_kernel_wins_though_luck_put_several_ahead_of_it():
     session.measure(tiled(100, *range(109, 140)) + tiled(*range(104, 109)))
     assert [record.latency for record in session.ranked()[:5]] == [104, 105, 106, 107, 108]
     del machine.compare
-    assert session.final()[0].retimed == 100
+    assert session.winner()[0].retimed == 100
 
 
 def test_a_stall_of_the_yardsticks_does_not_flatter_a_kernel_that_it_spared():

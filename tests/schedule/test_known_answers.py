@@ -215,10 +215,10 @@ def schedule_kernel(schedule, stage, kernel):
     schedule = vectorize(bind(bind(schedule, stage, "i.0", "block.x"), stage, "i.1", "vthread"), stage, "i.3")
     for key, bound in zip(("min_threads", "max_threads"), kernel.get("thread_range", ()), strict=False):
         schedule = annotate(schedule, stage, "i.0", key, bound)
-    guests = [name for name, readers in schedule.flow.consumers.items() if stage in [r.name for r in readers]]
-    for guest, (scope, _, threads) in zip(guests, buffers_of(kernel), strict=True):
-        schedule = compute_at(schedule, guest, stage, "i.0" if threads else "i.2.3", scope)
-        schedule = bind_threads(schedule, guest, "i", threads) if threads else schedule
+    attached = [name for name, readers in schedule.flow.consumers.items() if stage in [r.name for r in readers]]
+    for child, (scope, _, threads) in zip(attached, buffers_of(kernel), strict=True):
+        schedule = compute_at(schedule, child, stage, "i.0" if threads else "i.2.3", scope)
+        schedule = bind_threads(schedule, child, "i", threads) if threads else schedule
     return schedule
 
 

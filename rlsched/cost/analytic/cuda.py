@@ -83,7 +83,7 @@ def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     threads, blocks = prod(shape.block), prod(shape.grid)
     held = prod([loop.extent for loop in root.loops[tile_cuts(root)[1] :] if not loop.reduces])
     pipeline, fetching = max([(pipeline_of(schedule, loop), loop) for loop in root.loops], key=lambda pair: pair[0])
-    staged = sum([prod(guest.sizes) for guest in schedule.guests(fetching)]) / threads if pipeline == 1 else 0
+    staged = sum([prod(child.sizes) for child in schedule.attached(fetching)]) / threads if pipeline == 1 else 0
     registers = 24 + (held + 5 * held**0.5 + staged if root.stage.reducer else 0)
     lanes = -(-threads // target.warp) * target.warp
     asked = max([1, *[note(loop.notes, "resident") for loop in root.loops]])
@@ -133,9 +133,9 @@ def _requests(
 def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
     """What the stages that share a nest's rows have read by the time that it runs."""
     root = schedule.nests[nest.host] if nest.host else nest
-    guests = [guest for loop in root.loops if not loop.reduces for guest in schedule.guests(loop)]
-    earlier = itertools.takewhile(lambda guest: guest is not nest, guests)
-    return {buffer for guest in earlier for buffer in guest.stage.inputs}
+    attached = [child for loop in root.loops if not loop.reduces for child in schedule.attached(loop)]
+    earlier = itertools.takewhile(lambda child: child is not nest, attached)
+    return {buffer for child in earlier for buffer in child.stage.inputs}
 
 
 def _overlapped(cycles: tuple[float, ...], exposed: float) -> float:

@@ -17,14 +17,14 @@ def outer_loops(nest: Nest) -> list[Loop]:
         if loop.reduces or loop.kind is not SERIAL or loop.notes:
             break
         loops.append(loop)
-        if loop.guests:
+        if loop.attached:
             break
     return loops
 
 
 def parallel_loops(nest: Nest) -> list[Loop]:
     """The loops of a root stage that could be fused into a parallel loop."""
-    is_large = nest.stage.points >= _SMALLEST_PARALLEL or any(loop.guests for loop in nest.loops)
+    is_large = nest.stage.points >= _SMALLEST_PARALLEL or any(loop.attached for loop in nest.loops)
     return outer_loops(nest) if is_large else []
 
 
@@ -59,7 +59,7 @@ def apply_unroll(schedule: Schedule, target: Target) -> Schedule:
         if run < tile and 2 <= room < nest.loops[tile - 1].extent < 2 * min(room, _LARGEST_FACTOR // 2):
             room = nest.loops[tile - 1].extent
         for loop in reversed(nest.loops[run:tile]):
-            if room < 2 or loop.guests or loop.notes or loop.kind is not SERIAL:
+            if room < 2 or loop.attached or loop.notes or loop.kind is not SERIAL:
                 break
             if loop.extent > min(room, _LARGEST_FACTOR):
                 schedule = unroll(schedule, stage, loop.name, min(1 << room.bit_length() - 1, _LARGEST_FACTOR))

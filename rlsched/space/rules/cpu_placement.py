@@ -30,7 +30,7 @@ def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
         runs = math.prod([loop.extent for loop in schedule.loops_around(host)])
         for depth, loop in enumerate(host.loops[: tile_cuts(host)[0]], 1):
             runs *= loop.extent
-            if (loop.extent == 1 and not loop.guests) or why_not_compute_at(schedule, nest, host, depth):
+            if (loop.extent == 1 and not loop.attached) or why_not_compute_at(schedule, nest, host, depth):
                 continue
             region = math.prod(region_sizes(schedule.flow, nest.stage, host, depth, "local"))
             if region * runs <= 3 * whole:

@@ -241,7 +241,7 @@ def test_an_idle_worker_ends_and_the_next_kernel_gets_a_new_one(runner, monkeypa
 def test_a_kernel_waits_while_another_process_has_the_device(runner):
     assert runner.check(GOOD, ADD, GPU) is None
     waiting = threading.Thread(target=runner.check, args=(GOOD, ADD, GPU))
-    with locks.turn_on(GPU):
+    with locks.exclusive_use(GPU):
         waiting.start()
         waiting.join(0.5)
         assert waiting.is_alive()
