@@ -75,6 +75,7 @@ gpu-deps:
 
 # These install nothing and need no network. Each stage can be run alone, is stopped short of eight minutes, and leaves
 # its figures in $(RESULTS). One that fails does not stop the others.
+GPU_TESTS := tests/backends/cuda/test_device.py tests/runtime/test_device_weights.py
 RESULTS ?= runs/gpu-check
 GPU_WORK ?= runs/gpu-work
 TRAIN_MINUTES ?= 5
@@ -94,7 +95,7 @@ gpu-ready:
 	$(GPU_RUN) 90 $(PYTHON) -m rlsched tune row_sum:m=8,n=64 --target cuda --trials 0
 
 gpu-tests: gpu-ready
-	$(GPU_RUN) 420 $(PYTHON) -m pytest -q -m gpu tests/backends/cuda/test_device.py 2>&1 | tee $(RESULTS)/tests.txt
+	$(GPU_RUN) 420 $(PYTHON) -m pytest -q -m gpu $(GPU_TESTS) 2>&1 | tee $(RESULTS)/tests.txt
 
 # Libraries probe the driver with calls that may fail, and those are no fault of a kernel. The sanitizer follows one
 # process, so it is given the interpreter itself and no wrapper script.

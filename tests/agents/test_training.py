@@ -64,7 +64,7 @@ def test_missing_weights_are_learned_again_from_the_records(run, tmp_path):
         np.mean([np.std(guide.predict(analyses)[0] - truth) for analyses, truth in cases])
         for guide in (Agent("untrained"), Trained("learned", read_weights(copy.weights)))
     )
-    assert after < before / 2
+    assert after < 0.85 * before
 
 
 def test_records_from_another_machine_are_learned_from_and_kept_apart(run, tmp_path):

@@ -82,14 +82,14 @@ def test_a_stalled_time_is_stored_only_once_a_steady_one_replaces_it(closing):
 HOLDER = """
 import time
 from rlsched import targets
-from rlsched.measure import turns
-with turns.{}:
+from rlsched.measure import locks
+with locks.{}:
     print(flush=True)
     time.sleep(60)
 """
 
 
-@pytest.mark.parametrize("held", ["turn_on(targets.resolve('cpu'))", "sharing_the_cpu()"])
+@pytest.mark.parametrize("held", ["exclusive_use(targets.resolve('cpu'))", "sharing_the_cpu()"])
 def test_a_timing_waits_for_another_processs_timing_or_build(closing, monkeypatch, tmp_path, held):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -65,7 +65,7 @@ def test_the_harness_sees_stray_writes():
 def test_the_harness_faults_past_the_end_and_the_fuzzer_survives():
     result = python(
         "-c",
-        "from compiler import fuzz, test_fuzz as t\n"
+        "from tests.backends.cpu import fuzz, test_fuzz as t\n"
         "print(fuzz.failure_of(lambda: t.check(t.two_stages(), passes=t.shifting_stores('out0', 1))))",
     )
     assert result.stdout == f"killed by {signal.SIGSEGV.name}\n", result.stderr
@@ -73,7 +73,7 @@ def test_the_harness_faults_past_the_end_and_the_fuzzer_survives():
 
 _WITH_A_FAULT = """
 import sys
-from compiler import fuzz
+from tests.backends.cpu import fuzz
 from rlsched.lower import passes
 from rlsched.schedule.trace import PRIMITIVES
 
