@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_map_only
 
 from rlsched.errors import Error
 from rlsched.frontend import aten
-from rlsched.frontend.state import Snapshot, tensors_in
+from rlsched.frontend.reachable import tensors_in
+from rlsched.frontend.state import Snapshot
 from rlsched.ir.expr import const
 from rlsched.ir.workload import MAX_RANK
 from rlsched.ops.builder import Builder, View

@@ -68,6 +68,8 @@ class Options:
         check_budget(options.seconds, trials=options.trials, later_trials=options.later_trials)
         if not isinstance(options.freeze, bool):
             raise Error(f"freeze={options.freeze!r} is not possible; give True or False")
+        if not isinstance(options.policy, str | os.PathLike | None):
+            raise Error(f"policy={options.policy!r} is not possible; give a training run's folder")
         return options
 
 

@@ -164,6 +164,9 @@ class _Recorder(TorchDispatchMode):
         op.outputs = [self._output(tensor) for tensor in tensors]
         match written:
             case [] if tensors and not op.results and func.namespace == "aten":
+                viewed = {ref.value for ref in map(self.ref, tensors) if ref}
+                if not op.name.endswith("_as") and any(r.value not in viewed and r.size == 1 for r in op.reads):
+                    self.refuse(f"{op.name} takes a position from a tensor's values; pass a Python number")
                 return  # Only views.
             case [(tensor, memory, ref)] if (
                 result is tensor
@@ -193,7 +196,8 @@ def _named(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     given = _named(func, args, kwargs)
     names = [own.name for own in func._schema.arguments if own.alias_info and own.alias_info.is_write]
-    if given.get("training") or given.get("use_input_stats"):  # The norms' schemas do not own up to these.
+    # The norms update their statistics without saying so in their schemas.
+    if given.get("training") or given.get("use_input_stats") or "_stats" in func._schema.name:
         names += ["running_mean", "running_var"]
     return tensor_leaves([given.get(name) for name in dict.fromkeys(names)])
 

@@ -94,7 +94,9 @@ class TorchArrays:
     def _is_traced(self) -> bool:
         """By torch.jit.trace or make_fx."""
         core = self.torch._C
-        return core._is_tracing() or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
+        key = core._TorchDispatchModeKey.PROXY
+        modes = core._get_dispatch_mode(key), self.torch._ops._get_dispatch_mode_pre_dispatch(key)
+        return core._is_tracing() or modes != (None, None)
 
     def adopt(self, value: Any) -> Any:
         return value if isinstance(value, self.torch.Tensor) else self.torch.from_numpy(value).to(self.device)

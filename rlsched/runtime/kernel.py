@@ -67,9 +67,9 @@ class Kernel:
         self._stamps: dict[int, Stamp] = {}
         self._source: SourceFunction | None = None
         if function is not None:
-            from rlsched.runtime.modules import source_function  # It imports torch.
+            from rlsched.runtime import modules  # It imports torch.
 
-            self._source = source_function(function, self._bound)
+            self._source = modules.SourceFunction.just_traced(function, self._bound)
         self._lock = forks.lock()
         self._fast_call: FastCall = _no_fast_call
         self._handle = register(self, schedule.workload.key)
@@ -163,7 +163,7 @@ class Kernel:
             with self._lock:
                 if not self._source.is_current():
                     self._fast_call = _no_fast_call
-                    self._bound = self._source.follow(self.schedule.workload, self._structure, self._bound)
+                    self._bound = self._source.follow(self, self.schedule.workload, self._structure, self._bound)
         return self._bound
 
     def repack(self) -> None:
@@ -174,15 +174,17 @@ class Kernel:
         with self._lock:
             self._stamps, self._fast_call = {}, _no_fast_call
 
-    def _arguments(self, is_pickled: bool) -> tuple[Any, ...]:
-        function = self._source.own_function(is_pickled) if self._source else None
-        with contextlib.suppress(*[Error] * (function is not None)):  # Such a copy raises when it is called.
+    def _state(self) -> tuple[Any, ...]:
+        with contextlib.suppress(Error):  # The copy raises it again when it is called.
             self._follow()
         fixed = self.schedule, self.target, self._artifact, self.latency, self._structure
-        return *fixed, self._bound, self.report, self._promised, function
+        return *fixed, self._bound, self.report, self._promised
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._arguments(is_pickled=True)
+        function = self._source and self._source.picklable()
+        if function is None:
+            self._follow()
+        return *self._state(), function
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         *arguments, function = state
@@ -192,10 +194,13 @@ class Kernel:
 
             self._source = SourceFunction(function)
 
+    def __copy__(self) -> "Kernel":
+        return self  # As for a function.
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
         memo[id(self)] = twin = object.__new__(type(self))
-        state = self._arguments(is_pickled=False)
-        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo)))  # The first five never change.
+        state, function = self._state(), self._source and self._source.copied(memo)
+        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo), function))  # The first five never change.
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -5,6 +5,7 @@ pointer clears it: an in-place operator, a fused optimiser, `numpy()`, and also 
 exists already can write without asking, so a storage is marked only while all that holds it is known.
 """
 
+import contextlib
 import functools
 import gc
 import sys
@@ -97,8 +98,31 @@ def _find_cuda_graphs(references: tuple[int, ...]) -> bool:
     return any(issubclass(type(own), torch.cuda.CUDAGraph) for own in gc.get_objects())
 
 
+@functools.cache
+def _unmark_before_resizing() -> None:
+    """PyTorch 2.13 cannot write to a copy-on-write storage that has grown, so its resizing methods are wrapped."""
+    torch._lazy_clone(probe := torch.empty(1, device="cpu"))
+    with contextlib.suppress(RuntimeError):
+        probe.resize_(2).data_ptr()
+        return
+
+    def wrap(owner: type, name: str) -> None:
+        @functools.wraps(resize := getattr(owner, name))
+        def unmark_and_resize(self: Any, *args: Any, **kwargs: Any) -> Any:
+            has_storage = type(self) in (Tensor, torch.nn.Parameter) and _C._has_storage(self)
+            if hasattr(storage := self.untyped_storage() if has_storage else self, _TOKEN):
+                storage.data_ptr()
+            return resize(self, *args, **kwargs)
+
+        setattr(owner, name, unmark_and_resize)
+
+    for owner, name in ((Tensor, "resize_"), (Tensor, "resize_as_"), (UntypedStorage, "resize_")):
+        wrap(owner, name)
+
+
 def _set_mark(tensor: Tensor) -> None:
     global _markings
+    _unmark_before_resizing()
     storage, _markings = tensor.untyped_storage(), _markings + 1
     setattr(storage, _TOKEN, _markings)  # First, so that no thread finds the new flag with the old token.
     try:

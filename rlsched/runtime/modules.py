@@ -1,10 +1,12 @@
-"""Following the Modules that a kernel was traced from, as their parameters are replaced or their settings change."""
+"""Following what a kernel was traced from, as parameters are replaced or settings change."""
 
 import collections
+import copy
 import io
 import itertools
 import operator
 import pickle
+import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,14 +15,14 @@ import torch
 from torch import nn
 
 from rlsched.errors import Error
-from rlsched.frontend.state import reachable
+from rlsched.frontend.reachable import CONTAINERS, Variables, names_in, reachable
 from rlsched.ir.workload import Workload
 from rlsched.workloads.tracing import trace
 
 _MOST_ITEMS = 4096  # of one container: a larger one is data, such as a vocabulary, and would slow every call
+_INTERNAL = set(vars(nn.Module()))
 # Backward hooks and those of state dicts cannot change a result.
-_IRRELEVANT = {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name or "persist" in name}
-_REMEDY = "call tune again, or undo the change"
+_IRRELEVANT = {name for name in _INTERNAL if "backward" in name or "state_dict" in name or "persist" in name}
 
 
 def modules_of(function: Any) -> list[nn.Module]:
@@ -32,38 +34,104 @@ def modules_of(function: Any) -> list[nn.Module]:
     return [module for key, module in found.items() if key not in inner]
 
 
-def _test_of(modules: Sequence[nn.Module]) -> Callable[[], bool]:
-    """Whether the modules, their classes and the global hooks still hold the very objects that they do now."""
-    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    items = {id(item): item for item, _ in reachable((*modules, *hooks), through_code=False)}
-    for part in [item for item in items.values() if isinstance(item, nn.Module)]:
-        for name in _IRRELEVANT:
-            items.pop(id(vars(part).get(name)), None)
-    kinds = {type(item) for item in items.values() if isinstance(item, nn.Module)}
-    views: list[Collection[Any]] = [vars(kind).values() for kind in kinds if not kind.__module__.startswith("torch.")]
-    for item in items.values():
-        if isinstance(item, dict | list | set | collections.deque) and len(item) <= _MOST_ITEMS:
-            views.append(item.values() if isinstance(item, dict) else item)
-    arrays = [item for item in items.values() if isinstance(item, np.ndarray) and item.size <= _MOST_ITEMS]
-    # Most are dicts of hooks with nothing in them, which are quicker to test than to read.
-    empty, views = [view for view in views if not view], [view for view in views if view]
-    flatten, is_same = itertools.chain.from_iterable, operator.is_
-    held, values = list(flatten(views)), [array.tobytes() for array in arrays]
+class _State:
+    """The very objects that a function reaches now. `bound` are the tensors that its trace captured."""
 
-    def is_current() -> bool:
-        now = list(flatten(views))
-        if any(empty) or len(now) != len(held) or not all(map(is_same, now, held)):
+    def __init__(self, function: Any, bound: Sequence[torch.Tensor]) -> None:
+        items = {id(item): item for item, _ in reachable(function, through_code=True, into_packages=False)}
+        self._modules = [item for item in items.values() if isinstance(item, nn.Module)]
+        self._kinds, internal = list(map(type, self._modules)), set[int]()
+        for module in self._modules:
+            internal |= {id(vars(module)), *(id(vars(module).get(name)) for name in _INTERNAL)}
+            for name in _IRRELEVANT:
+                items.pop(id(vars(module).get(name)), None)
+        hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        views: list[Collection[Any]] = [own.values() for own in hooks if self._modules]
+        # The function's own variables were copied for this kernel, so nothing can rebind them.
+        fixed = {id(getattr(function, "__globals__", None)), *map(id, getattr(function, "__closure__", None) or ())}
+        self._getters: list[Callable[[], Any]] = []
+        for item in items.values():
+            if isinstance(item, Variables) and id(item.owner) not in fixed:
+                self._getters += item.getters.values()
+            elif isinstance(item, type):
+                views.append(vars(item).values())
+            elif isinstance(item, CONTAINERS) and len(item) <= _MOST_ITEMS:
+                views += [item.values()] if isinstance(item, dict) else []
+                views += [item] if id(item) not in internal else []
+        # A captured tensor that nothing holds was made in the function, perhaps as a copy of a large array.
+        limit = _MOST_ITEMS if all(id(tensor) in items for tensor in bound) else np.inf
+        self._arrays = [item for item in items.values() if isinstance(item, np.ndarray) and item.size <= limit]
+        # Most are dicts of hooks with nothing in them, which are quicker to test than to read.
+        self._empty, self._views = [view for view in views if not view], [view for view in views if view]
+        self.held, self._bytes = self._read(), [array.tobytes() for array in self._arrays]
+        self.can_change = bool(self.held or self._arrays)
+
+    def _read(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(self._views), *map(operator.call, self._getters)]
+
+    def is_current(self) -> bool:
+        now = self._read()
+        if any(self._empty) or len(now) != len(self.held) or not all(map(operator.is_, now, self.held)):
             return False
-        return not arrays or [array.tobytes() for array in arrays] == values
+        return self._kinds == list(map(type, self._modules)) and (not self._arrays or self._has_same_arrays())
 
-    return is_current
+    def _has_same_arrays(self) -> bool:
+        return [array.tobytes() for array in self._arrays] == self._bytes
+
+    def has_only_gained(self, kernel: object) -> bool:
+        """Whether the only change is that the kernel itself has been stored somewhere."""
+        now, before = [*self._read(), *itertools.chain(*self._empty)], collections.Counter(map(id, self.held))
+        gained = collections.Counter(map(id, now)) - before
+        new = [item for item in now if id(item) in gained]
+        names, others = [own for own in new if isinstance(own, str)], [own for own in new if not isinstance(own, str)]
+        is_addition = len(names) <= len(now) - len(self.held) and self._has_same_arrays()
+        return is_addition and bool(others) and all(own is kernel for own in others)
 
 
-def source_function(function: Callable[..., Any], bound: Sequence[torch.Tensor]) -> "SourceFunction | None":
-    """For a function that has just been traced. None if it uses no Module."""
-    origin = SourceFunction(function)
-    origin._remember(bound)
-    return origin if origin._modules else None
+def _rebound(function: Any, change: Callable[[Any], Any]) -> Any:
+    """A plain function with variables of its own, whose values are `change` of the present ones."""
+    if not isinstance(function, types.FunctionType):
+        return change(function)
+    names = ["__builtins__", "__name__", *names_in(function.__code__)]
+    named = {name: change(function.__globals__[name]) for name in names if name in function.__globals__}
+    cells = [
+        c if c == types.CellType() else types.CellType(change(c.cell_contents)) for c in function.__closure__ or ()
+    ]
+    defaults = tuple(map(change, function.__defaults__ or ()))
+    twin = types.FunctionType(function.__code__, named, function.__name__, defaults, tuple(cells))
+    twin.__kwdefaults__, twin.__module__ = function.__kwdefaults__, function.__module__
+    return twin
+
+
+def _without_kernel(function: Any, kernel: object) -> Any:
+    """A copy to trace, so that other threads never see traced tensors in the Modules. It shares all but those.
+
+    Where the kernel has been stored in a Module, as its `forward` perhaps, the copy has what the class has.
+    """
+    twins: dict[int, nn.Module] = {}
+
+    def is_kernel(name: str, value: Any) -> bool:
+        return value is kernel or (name == "forward" and _is_wrapper(value, kernel))
+
+    def twin(item: Any) -> Any:
+        if isinstance(item, types.MethodType) and isinstance(item.__self__, nn.Module):
+            return types.MethodType(item.__func__, twin(item.__self__))
+        if isinstance(item, nn.Module) and id(item) not in twins:
+            twins[id(item)] = made = object.__new__(type(item))
+            for name, value in list(vars(item).items()):
+                if name in _INTERNAL and isinstance(value, dict):
+                    vars(made)[name] = type(value)({key: twin(part) for key, part in list(value.items())})
+                elif not is_kernel(name, value):
+                    vars(made)[name] = twin(value)
+                elif not hasattr(type(item), name):
+                    vars(made)[name] = None
+        return twins.get(id(item), item)
+
+    return _rebound(function, twin)
+
+
+def _is_wrapper(function: Any, kernel: object) -> bool:
+    return not isinstance(function, types.MethodType) and any(own is kernel for own, _ in reachable(function, True))
 
 
 class _Trial(pickle.Pickler):
@@ -74,59 +142,69 @@ class _Trial(pickle.Pickler):
 
 
 class SourceFunction:
-    """A function that uses Modules. `is_current()` says whether they hold what they did when it was last traced.
+    """What a kernel was traced from. `is_current()` says whether it reaches the same objects as at its last trace.
 
-    A new one is not current and has not looked at them, as they may be only half unpickled.
+    A plain function keeps the values that its own variables had, so that kernels made in a loop stay distinct.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._modules = function, modules_of(function)
-        self._is_tracing = self._calls_kernel = False
+        """It is not current, and looks at nothing: the function's Modules may be only half unpickled."""
+        self._function, self._is_tracing = function, False
+        self._state: _State | None = None
         self.is_current: Callable[[], bool] = lambda: False
-        self._names: list[str | None] = []
 
-    def own_function(self, is_pickled: bool) -> Callable[..., Any] | None:
-        """The function, if a copy of it can be made that uses copies of its Modules. A closure's would not."""
-        if not isinstance(getattr(self._function, "__self__", self._function), nn.Module):
-            return None
+    @staticmethod
+    def just_traced(function: Callable[..., Any], bound: Sequence[torch.Tensor]) -> "SourceFunction | None":
+        """None if the function reaches nothing that can change."""
+        source = SourceFunction(_rebound(function, lambda value: value))
+        return source if source._remember(bound).can_change else None
+
+    def _remember(self, bound: Sequence[torch.Tensor]) -> _State:
+        self._state = state = _State(self._function, bound)
+        self.is_current = state.is_current
+        return state
+
+    def picklable(self) -> Callable[..., Any] | None:
+        """The function, unless it is or holds a closure or the like."""
         try:
-            _Trial(io.BytesIO()).dump(self._function if is_pickled else None)
+            _Trial(io.BytesIO()).dump(self._function)
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
             return None
         return self._function
 
-    def _remember(self, bound: Sequence[torch.Tensor]) -> None:
-        names = {id(tensor): name for name, tensor in self._named().items()}
-        self.is_current, self._names = _test_of(self._modules), [names.get(id(tensor)) for tensor in bound]
+    def copied(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        """The function for a deep copy of the kernel. A closure gets copies of its Modules and tensors."""
 
-    def _named(self) -> dict[str, torch.Tensor]:
-        both = nn.ModuleList(self._modules)
-        return dict([*both.named_parameters(remove_duplicate=False), *both.named_buffers(remove_duplicate=False)])
+        def duplicate(value: Any) -> Any:
+            has_tensors = any(isinstance(own, torch.Tensor | nn.Module) for own, _ in reachable(value, False))
+            return copy.deepcopy(value, memo) if has_tensors else value
 
-    def follow(self, workload: Workload, structure: Any, bound: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return _rebound(self._function, duplicate)
+
+    def follow(
+        self, kernel: object, workload: Workload, structure: Any, bound: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, ...]:
         """The tensors that now take the place of `bound`, if the function still computes the same workload."""
         if self._is_tracing:
-            self._calls_kernel = True
-            raise Error("a Module calls the kernel that was tuned from it")
-        if list(map(id, modules_of(self._function))) != list(map(id, self._modules)):
-            raise Error(f"a Module has changed since it was tuned, and the function now names another; {_REMEDY}")
-        self._is_tracing, self._calls_kernel = True, False
-        try:
-            now = self._trace(workload, structure, len(workload.inputs) - len(bound))
-        except Error as error:
-            if not self._calls_kernel:
-                raise Error(f"a Module has changed since it was tuned ({error}); {_REMEDY}") from None
-            # The kernel has been put in the Module's place, so only the tensors are left to follow.
-            named = self._named()
-            now = tuple(named.get(name or "", old) for name, old in itertools.zip_longest(self._names, bound))
-        finally:
-            self._is_tracing = False
-        self._remember(now)
-        return now
+            raise Error("it calls the kernel that was tuned from it")
+        if not (self._state and self._state.has_only_gained(kernel)):
+            self._is_tracing = True
+            try:
+                bound = _trace(_without_kernel(self._function, kernel), workload, structure, len(bound))
+            except Error as error:
+                raise Error(
+                    f"{workload.name} has changed since it was tuned ({error}); call tune again, or undo the change"
+                ) from None
+            finally:
+                self._is_tracing = False
+        self._remember(bound)
+        return tuple(bound)
 
-    def _trace(self, workload: Workload, structure: Any, arity: int) -> tuple[torch.Tensor, ...]:
-        examples = [torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="cpu") for b in workload.inputs[:arity]]
-        traced = trace(self._function, examples, [n for n in workload.constants if n < arity])
-        if (traced.workload, traced.structure) != (workload, structure):
-            raise Error("it now computes something else")
-        return traced.bound
+
+def _trace(function: Any, workload: Workload, structure: Any, captured: int) -> tuple[torch.Tensor, ...]:
+    arity = len(workload.inputs) - captured
+    examples = [torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="cpu") for b in workload.inputs[:arity]]
+    traced = trace(function, examples, [n for n in workload.constants if n < arity])
+    if (traced.workload, traced.structure) != (workload, structure):
+        raise Error("it now computes something else")
+    return traced.bound

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 from rlsched.errors import Error
 from rlsched.runtime.registry import KERNELS
@@ -28,4 +29,6 @@ torch.library.register_fake("rlsched::kernel", _shapes, lib=_LIBRARY)
 def call(inputs: Sequence[torch.Tensor], captured: Sequence[object], handle: str) -> list[torch.Tensor]:
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in [*inputs, *captured]):
         raise Error("an input or a parameter needs a gradient, and a kernel has none; call it under torch.no_grad()")
+    if forward_ad._current_level >= 0:
+        raise Error("forward-mode derivatives are on, and a kernel has no tangent; call the function itself")
     return torch.ops.rlsched.kernel(list(inputs), handle)

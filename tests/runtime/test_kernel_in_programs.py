@@ -94,7 +94,7 @@ def test_a_closure_that_now_names_another_module_keeps_its_own(x):
     layer = nn.Linear(8, 32)
     close(kernel(x), first(x))
     first.eval()
-    with pytest.raises(Error, match="now names another"):
+    with pytest.raises(Error, match="has changed since it was tuned"):
         kernel(x)
 
 
