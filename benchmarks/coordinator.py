@@ -1,4 +1,4 @@
-"""How many candidates a second one coordinator can hand out, on a Ray cluster whose stations do nothing.
+"""How many candidates a second one coordinator can dispatch, on a Ray cluster whose node services do nothing.
 
 It starts a cluster of its own, in a network namespace. Run it from the repository's root.
 """
@@ -30,7 +30,7 @@ TRIALS = 256
 
 
 class Idle(NodeService):
-    """Its artifacts are of a usual size, and its times are made up."""
+    """A node service that does no work: it returns dummy artifacts of a typical size, and fixed times."""
 
     def call(self, tool: str, method: str, arguments: bytes) -> Any:
         first = pickle.loads(arguments)[0]
@@ -57,7 +57,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if __spec__:  # As a module, which is how it starts itself again.
+    if __spec__:  # True when run as a module, as `run_isolated` does below.
         main()
     else:
         sys.exit(run_isolated("benchmarks.coordinator").returncode)

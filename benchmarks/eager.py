@@ -54,7 +54,7 @@ def eager(spec: str, inputs: list[torch.Tensor]) -> tuple[Function, list[torch.T
 
 
 def operations(function: Callable[..., object], inputs: Sequence[torch.Tensor]) -> int:
-    """Those of products and convolutions by their definitions, as PyTorch counts them."""
+    """The floating-point operations of the products and convolutions, as PyTorch counts them."""
     with FlopCounterMode(display=False) as counter:
         function(*(x.to("meta") for x in inputs))
     return counter.get_total_flops()

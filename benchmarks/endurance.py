@@ -42,7 +42,7 @@ def lookups(count: int = 1_000_000) -> None:
 
 
 def memory(count: int = 10_000) -> None:
-    """Each trial is built, checked and timed anew, though the schedules come round again."""
+    """Print the workers' memory as they build, check and time the same schedules over and over."""
     workload = parse_spec("matmul:m=12,n=32,k=8")
     start, session = State.start(workload, TARGET), Session(workload, TARGET, None)
     schedules = [own.schedule for own in RandomSearch().propose(start, session, 50, np.random.default_rng(0))]

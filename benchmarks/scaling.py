@@ -49,7 +49,7 @@ def seconds(chain: str, stages: int, rows: int) -> dict[str, float]:
 def main() -> None:
     for chain in LAYERS:
         seconds(chain, 5, 16)
-        # Each repeat has another size, so that no cache helps. The two lengths take turns, so that drift hits both.
+        # Each repeat has another size, so that no cache helps. The two lengths alternate, so that drift affects both.
         runs = [(seconds(chain, 10, 96 * n + 768), seconds(chain, 100, 96 * n + 1536)) for n in range(1, 6)]
         for name in runs[0][0]:
             few, many = (min(run[name] for run in side) for side in zip(*runs, strict=True))

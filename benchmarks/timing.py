@@ -1,4 +1,4 @@
-"""Side-by-side timing, for a machine whose speed moves from one second to the next."""
+"""Side-by-side timing, for a machine whose speed drifts from one second to the next."""
 
 import contextlib
 import math
@@ -34,7 +34,10 @@ def side_by_side(
 
 @contextlib.contextmanager
 def own_core() -> Iterator[None]:
-    """Keep every other thread off this one's core. One that wakes there spins against it for milliseconds."""
+    """Keep every other thread off the calling thread's core.
+
+    A pool thread that wakes there spins for milliseconds, and delays the caller.
+    """
     cores = sorted(os.sched_getaffinity(0))
 
     def place(mine: list[int], others: list[int]) -> None:

@@ -93,8 +93,8 @@ def tuned(
     function = function.with_attr("layout_free_buffers", weights) if weights else function
 
     def build(mod: Any, target: Any, _: Any) -> Any:
-        """TVM's own hook first imports the tensor intrinsics: a minute in each batch, and none applies here."""
-        import tvm  # The hook travels to a worker without this module.
+        """Replaces TVM's hook, which spends a minute in each batch importing tensor intrinsics that are not used."""
+        import tvm  # The hook is pickled and sent to a worker, without this module's globals.
 
         return tvm.compile(tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(True)(mod), target=target)
 
@@ -102,7 +102,8 @@ def tuned(
     if not done.exists():
         shutil.rmtree(folder, ignore_errors=True)  # A search that was cut short would add to the trials.
         folder.mkdir(parents=True)
-        importlib.import_module("tvm.s_tir.tensor_intrin")  # Over a minute, once in a process, and no part of tuning.
+        # The import takes over a minute once in each process, so it is kept out of the tuning time.
+        importlib.import_module("tvm.s_tir.tensor_intrin")
         start = time.monotonic()
         builder = ms.builder.LocalBuilder(max_workers=CORES, timeout_sec=60, f_build=lambda *job: build(*job).mod)
         ms.tune_tir(function, target, str(folder), trials, builder=builder, num_tuning_cores=CORES, seed=1)

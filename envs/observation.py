@@ -76,7 +76,7 @@ def observe(state: State, moves: Sequence[Move], patience: float, rows: int = TA
 
 @functools.lru_cache(maxsize=256)
 def _tokens(nest: Nest, held: tuple[Buffer, ...], caches: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-    """The loops of the nest in question from the innermost out, and its output and then its inputs."""
+    """Feature rows for the nest's loops, innermost first, and for its buffers, the output first."""
     touched = streams(nest.stage, held)[::-1]
     loops, buffers = np.zeros(SHAPES["loops"], np.float32), np.zeros(SHAPES["tensors"], np.float32)
     flat = digits(nest.loops, nest.derived)

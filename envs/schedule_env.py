@@ -29,10 +29,10 @@ from rlsched.targets import Target
 from rlsched.workloads.specs import parse_spec
 
 FAILURE_PENALTY = -2.0
-_MODES = {"guided": 4, "free": 32}  # with the usual number of changes to a complete schedule
+_MODES = {"guided": 4, "free": 32}  # Each mode's default `max_changes`.
 _REWARDS = ("measured", "model")
-_FINDER = Finder("", "the environment")  # With no key, it takes the time of any stored kernel.
-_MASKED_MOVES = 32  # in one episode, before it is truncated
+_FINDER = Finder("", "the environment")  # An empty key lets the environment reuse the time of any stored kernel.
+_MASKED_MOVES = 32  # An episode is truncated after this many masked moves.
 
 
 class ScheduleEnv(gymnasium.Env[Any, Any]):

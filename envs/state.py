@@ -1,4 +1,4 @@
-"""Where an episode stands, and the moves on offer there. States are immutable, so a copy is the state itself."""
+"""An episode's state, and the moves available in it. States are immutable, so they never need copying."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BUILT_IN = Extensions()
 class Move(NamedTuple):
     """`kind` is "stop", "decide", "primitive" or a mutator's name. `result` is the completion that it leads to.
 
-    A decision or a mutation gives `subject` the `value`. A primitive is its subject.
+    A decision or a mutation sets the decision `subject` to `value`. For a primitive, `subject` is its `Offer`.
     """
 
     kind: str
@@ -80,8 +80,8 @@ class State(NamedTuple):
     def page(self, first: int, rows: int) -> tuple[list[Move], int | None]:
         """The part of `moves` that a table of `rows` shows, and the `first` of the next page: 0 again after the last.
 
-        That is None if they all fit. If not, one row is kept for turning the page. Only this page's moves are
-        completed, as completing all of them takes time in the square of the stages.
+        That `first` is None if all the moves fit. Otherwise one row is reserved for turning the page. Only this page's
+        moves are completed, since completing all of them takes time quadratic in the number of stages.
         """
         stop, found = Move(STOP, None, None, self.candidate), list(itertools.islice(self._moves_from(first), rows))
         if not first and len(found) < rows:
@@ -90,7 +90,7 @@ class State(NamedTuple):
         return [stop, *(move for _, move in found[:room])], found[room][0] if len(found) > room else 0
 
     def _moves_from(self, first: int) -> Iterator[tuple[int, Move]]:
-        """Each with its number. The numbers have gaps where a primitive is illegal."""
+        """The moves from number `first` on, each with its number. Illegal primitives leave gaps in the numbers."""
         space, candidate, at, _ = self
         if self.is_free:
             for number, offer in itertools.islice(enumerate(offers(candidate.unfinished, space.target)), first, None):

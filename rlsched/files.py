@@ -15,7 +15,7 @@ from rlsched.errors import Error
 
 
 def make_folder(folder: Path) -> None:
-    """For a command's `--out`."""
+    """Create a command's `--out` folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -24,7 +24,10 @@ def make_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Make a command's `--out`, and refuse it to any other command meanwhile. The lock ends with its process."""
+    """Create a command's `--out` folder and lock it against other commands.
+
+    The lock is released if the process dies.
+    """
     make_folder(folder)
     with contextlib.ExitStack() as stack:
         try:
@@ -39,9 +42,9 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """After a kill or a power cut, the file is either as it was or complete.
+    """Write atomically: after a kill or a power cut, the file is either unchanged or complete.
 
-    A file that it replaces keeps its mode and owner, and a symbolic link stays one.
+    A replaced file keeps its mode and owner, and a symbolic link is followed.
     """
     real = Path(os.path.realpath(path))
     partial = real.parent / f".rlsched-{secrets.token_hex(6)}"
@@ -50,7 +53,7 @@ def write_whole(path: Path, data: bytes) -> None:
         if old and not (stat.S_ISREG(old.st_mode) and os.access(real, os.W_OK)):
             raise Error(f"cannot write {path}: it is read-only, or not a plain file; choose another name")
         try:
-            # Private until it has the old mode: whoever opens it before then could go on reading.
+            # Keep the file private until it has the old mode: a process that opened it earlier could go on reading.
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb") as file:
                 if old:
                     _copy_permissions(old, file.fileno())
@@ -62,7 +65,7 @@ def write_whole(path: Path, data: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}; choose a folder that exists and has room") from error
-    # This makes the new name last. Some file systems cannot sync a folder.
+    # Sync the folder to make the rename durable. Some file systems cannot do that.
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, folder := os.open(real.parent, os.O_RDONLY))
         os.fsync(folder)
@@ -70,7 +73,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):  # Only root may give a file away.
+        with contextlib.suppress(OSError):  # Only root may change a file's owner.
             os.fchown(descriptor, owner, group)
     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
@@ -96,7 +99,10 @@ def starts_with(pattern: str) -> Callable[[Path], bool]:
 
 
 def check_versioned_overwrite(path: Path, kind: str) -> None:
-    """Only the start is read, so a file of that kind may be large, or cut short."""
+    """Refuse to overwrite anything but a JSON file of this `kind`.
+
+    Only the start is read, so the file may be large or truncated.
+    """
     check_overwrite(path, kind, starts_with(rf'\s*\{{\s*"format":\s*"{kind}"'))
 
 

@@ -16,7 +16,10 @@ from rlsched.files import check_overwrite, write_whole
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """The networks are small, and a pool left spinning would slow the kernel that is timed next."""
+    """Limit torch to one thread.
+
+    The networks are small, and an idle thread pool that keeps spinning would slow the kernel that is timed next.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -26,7 +29,7 @@ def one_thread() -> Iterator[None]:
 
 
 class Agent(Trained):
-    """It guides a search through views of its networks' own memory, so always by their latest weights."""
+    """A trainable guide. Its NumPy weights are views of the torch parameters, so a search always sees the latest."""
 
     def __init__(self, name: str, seed: int = 0) -> None:
         # The caller's random state, default device and default dtype are neither used nor changed.

@@ -16,8 +16,8 @@ from rlsched.cost.analysis import MODEL_FEATURES, Analysis
 
 MEMBERS = 4
 _GROUPS_PER_STEP = 8
-_SHARPNESS = 8  # a gap of 1 / this in log seconds is one logit
-_PULL = 0.5  # towards the weights that fine-tuning started from
+_SHARPNESS = 8  # A gap of 1 / _SHARPNESS in log seconds is one logit.
+_PULL = 0.5  # The weight of the L2 penalty on drifting from the weights that fine-tuning started from.
 
 
 class Group(NamedTuple):
@@ -53,7 +53,7 @@ class CostModel(nn.Module):
 
 
 class _Pairs(NamedTuple):
-    """Each two measurements of a group, with every member's weight for them."""
+    """Every pair of measurements in a group, with each ensemble member's loss weight for the pair."""
 
     ends: Tensor
     weights: Tensor
@@ -69,7 +69,7 @@ class _Pairs(NamedTuple):
 
 
 def _loss(model: CostModel, groups: Sequence[Group], pairs: Sequence[_Pairs]) -> Tensor:
-    """A pairwise ranking loss weighted to the fast end, in which each group counts the same."""
+    """A pairwise ranking loss that weights fast kernels most, and gives every group the same total weight."""
     *starts, total = itertools.accumulate((group.nests.schedules for group in groups), initial=0)
     features, seconds, owners, _ = zip(*(group.nests for group in groups), strict=True)
     owner = torch.cat([own + start for own, start in zip(owners, starts, strict=True)])
@@ -81,7 +81,7 @@ def _loss(model: CostModel, groups: Sequence[Group], pairs: Sequence[_Pairs]) ->
     labels = (_SHARPNESS * (measured[first] - measured[second])).sigmoid().expand_as(gap)
     weights = torch.cat([own.weights for own in pairs], 1)
     order = nn.functional.binary_cross_entropy_with_logits(_SHARPNESS * gap, labels, weights, reduction="sum")
-    # A weak pull to the measured scale keeps the nests' shares, and so the rewards, meaningful.
+    # A weak regression term keeps the predictions near the measured seconds, which the rewards are computed from.
     scale = nn.functional.smooth_l1_loss(predicted, measured.expand_as(predicted), beta=0.2)
     return order / len(groups) + 0.2 * scale
 
@@ -96,7 +96,7 @@ def fit(
 ) -> float:
     """Train until `epochs` are done or `time.monotonic()` passes the deadline. Returns the last epoch's mean loss.
 
-    With `first`, the weights stay near those, so that a few workloads do not undo what many taught.
+    With `first`, the weights are kept near that model's, so that fine-tuning on a few workloads does not overfit.
     """
     features = torch.cat([model.seen, *(group.nests.features for group in groups)]).clamp(-6, 6)
     model.seen.copy_(torch.stack(features.aminmax(dim=0)))

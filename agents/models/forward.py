@@ -13,7 +13,7 @@ from rlsched.envs.observation import FIRST_SUMMARY, GAIN, IS_PAGE, SHAPES, Obser
 
 Array = Any
 Parameters = Mapping[str, Array]
-_MOST_CORRECTION = 5  # of a nest's analytic time, in log seconds
+_MOST_CORRECTION = 5  # The largest correction to a nest's analytic time, in log seconds.
 
 
 class Library(NamedTuple):
@@ -37,7 +37,7 @@ NUMPY = Library(np, lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)), _sum_by)
 
 
 class Nests(NamedTuple):
-    """The nests of many schedules in one table: their features, their analytic seconds, and whose they are."""
+    """The nests of many schedules in one table: their features, analytic seconds and the index of their schedule."""
 
     features: Array
     seconds: Array
@@ -62,7 +62,7 @@ def cost_model(library: Library, weights: Parameters, nests: Nests) -> Array:
 
 
 def batched(observations: Sequence[Observation]) -> dict[str, np.ndarray]:
-    """Their tables of moves may differ in length."""
+    """Stack observations into a batch, padding the tables of moves with zeros to the longest."""
     moves = np.zeros((len(observations), max(len(o["moves"]) for o in observations), SHAPES["moves"][1]), np.float32)
     for table, observation in zip(moves, observations, strict=True):
         table[: len(observation["moves"])] = observation["moves"]
@@ -79,7 +79,7 @@ def policy(library: Library, weights: Parameters, batch: Mapping[str, Array]) ->
     xp, moves, state = library.xp, batch["moves"], batch["state"]
 
     def pooled(name: str, rows: Array) -> Array:
-        rows = rows[:, : max(1, int(rows[..., 0].sum(1).max()))]  # Those in use come first, and start with a 1.
+        rows = rows[:, : max(1, int(rows[..., 0].sum(1).max()))]  # Rows in use come first, and start with a 1.
         used = rows[..., :1]
         return (mlp(library, weights, name, rows) * used).sum(1) / used.sum(1).clip(min=1)
 

@@ -46,7 +46,7 @@ def read_weights(path: Path) -> Weights:
 
 
 def shipped_weights(kind: str) -> Path:
-    """Where the package keeps its own for a kind of device, if it has any."""
+    """The path of the packaged weights for a kind of device. The file may not exist."""
     return Path(__file__).parents[1] / "weights" / f"{kind}.safetensors"
 
 
@@ -60,7 +60,11 @@ def _pools() -> threadpoolctl.ThreadpoolController:
 
 
 class Trained(Guide):
-    """BLAS is held to one thread, as a pool left spinning would slow the kernel that is timed next."""
+    """A guide that runs trained networks in NumPy.
+
+    BLAS is limited to one thread, because an idle thread pool that keeps spinning would slow the kernel that is timed
+    next.
+    """
 
     error = 0.12
 

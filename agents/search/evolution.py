@@ -16,17 +16,17 @@ from rlsched.space import Candidate, Space
 
 _GENERATIONS, _RETRIES = 6, 10
 _FROM_RECORDS, _AT_RANDOM = 0.2, 0.05
-# Shares of the children. The rest come from the space's mutators.
+# The shares of children made by crossover and by redrawing one decision. The rest come from the space's mutators.
 _CROSSED, _REDRAWN = 0.25, 0.3
 _TOURNAMENT = 4
-# The records whose every neighbour is ranked.
+# How many of the best records have their neighbours (single mutations) added to each round's population.
 _CLIMBERS = 2
 
 
 class EvolutionarySearch:
     """Each round evolves a population of the best records, the best left from earlier rounds, and random schedules.
 
-    Parents compete with their children for a place, and no schedule holds two.
+    Parents and children are selected together, and the population holds no schedule twice.
     """
 
     def __init__(self, guide: Guide, population: int = 192) -> None:
@@ -54,7 +54,7 @@ class EvolutionarySearch:
         return picked + RandomSearch().propose(start, session, count - len(picked), random)
 
     def _fittest(self, candidates: Sequence[Candidate], size: int) -> list[Candidate]:
-        """The fastest first, by the cost model."""
+        """The `size` distinct valid candidates that the cost model predicts to be fastest, fastest first."""
         valid: dict[Schedule, Candidate] = {}
         for candidate in candidates:
             if not candidate.reason:
@@ -68,14 +68,14 @@ def _any(options: Sequence[Any], random: np.random.Generator) -> Any:
 
 
 def _child(space: Space, ranked: Sequence[Candidate], random: np.random.Generator) -> Candidate:
-    """A valid schedule that differs from its parent, or if none turns up the parent."""
+    """A valid schedule that differs from its parent, or the parent itself if every retry fails."""
     parent, mate = (ranked[random.integers(len(ranked), size=_TOURNAMENT).min()] for _ in range(2))
     for _ in range(_RETRIES if parent.decisions else 0):
         way = random.random()
         if way < _CROSSED:
             child = space.complete(parent.choices | {k: v for k, v in mate.choices.items() if random.random() < 0.5})
         elif way < _CROSSED + _REDRAWN or not (mutations := space.mutations(parent)):
-            # The mutators take small steps, and leave the vector axis alone.
+            # Redraw one decision, since the mutators take only small steps and never change the vector axis.
             position = int(random.integers(len(parent.decisions)))
             child = space.vary(parent, position, _any(parent.decisions[position].options, random), True)
         else:

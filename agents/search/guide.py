@@ -15,12 +15,12 @@ class Guide:
     error = 0.3  # its typical error in log seconds, within one workload
 
     def logits(self, states: Sequence[State], moves: Sequence[Sequence[Move]]) -> list[np.ndarray]:
-        """For each state, one for each of its moves. Those of masked moves are ignored."""
+        """For each state, one logit for each of its moves. The logits of masked moves are ignored."""
         return [
             np.array([-8 * analysis_of(m.result, state.space.target).log_seconds if m.is_legal else 0 for m in own])
             for state, own in zip(states, moves, strict=True)
         ]
 
     def predict(self, analyses: Sequence[Analysis]) -> tuple[np.ndarray, np.ndarray]:
-        """Log seconds of finished schedules, and the doubt about each."""
+        """The predicted log seconds of finished schedules, and the uncertainty of each prediction."""
         return np.array([analysis.log_seconds for analysis in analyses]), np.zeros(len(analyses))

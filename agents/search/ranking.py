@@ -10,11 +10,11 @@ from rlsched.measure.session import Session
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
-_NOISE = 0.04  # of one timing, in log seconds
-# On an unfamiliar CPU the truth can lie anywhere between a learned guide and the analytic prior. This is how far
-# towards the prior it is expected, and the spread of that.
+_NOISE = 0.04  # The standard deviation of one timing, in log seconds.
+# On an unfamiliar CPU the true time can lie anywhere between a learned guide's prediction and the analytic prior's.
+# These are the mean and the standard deviation of the fraction of the way towards the prior.
 _LEAN, _LEAN_SPREAD = 0.3, 0.7
-_MOST_MEASURED = 300  # that the correction learns from; its cost is cubic
+_MOST_MEASURED = 300  # The most measurements that the correction is fitted to, since its cost is cubic in them.
 _MOST_FRESH = 1200
 
 
@@ -22,7 +22,7 @@ class Correction:
     """A Gaussian process over what the guide gets wrong about one workload."""
 
     def __init__(self, guide: Guide, analyses: Sequence[Analysis], measured: Sequence[float]) -> None:
-        """The first analyses are those that were measured, in log seconds."""
+        """`measured` holds the log seconds of the first analyses. The others are unmeasured."""
         mean, uncertainty = guide.predict(analyses)
         gap = np.array([analysis.log_seconds for analysis in analyses]) - mean
         self.mean = mean + 0.5 * uncertainty + _LEAN * gap
@@ -43,7 +43,7 @@ class Correction:
 
     def observe(self, n: int, log_seconds: float) -> None:
         scale = np.sqrt(self.variance[n] + _NOISE**2)
-        # einsum, since BLAS would leave threads spinning beside the next timing.
+        # Use einsum: BLAS would leave threads spinning, and slow the next timing.
         direction = (self._covariance(n) - np.einsum("i,ij->j", self._basis[:, n], self._basis)) / scale
         self.mean = self.mean + direction * (log_seconds - self.mean[n]) / scale
         self.variance = np.maximum(self.variance - direction**2, 0)
@@ -85,7 +85,10 @@ class Pool:
         return correction.mean[measured:]
 
     def pick(self, count: int) -> list[Candidate]:
-        """Those with the best hope, each chosen as though the ones before it had been measured."""
+        """The candidates with the lowest confidence bound on their time.
+
+        Each pick is treated as measured before the next is made, which keeps the batch diverse.
+        """
         fresh = list(self.fresh.values())
         if not fresh:
             return []

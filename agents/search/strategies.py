@@ -15,8 +15,8 @@ from rlsched.space import Candidate
 
 _PARENTS, _MUTATIONS = 4, 3
 _ANALYTIC_SHARE = 1 / 6
-_SAMPLES_EACH = 18  # for one proposal. More take longer and pick no faster kernel.
-_HOPELESS_AFTER = 8  # failures, with no success
+_SAMPLES_EACH = 18  # Samples for each candidate requested. More take longer and find no faster kernel.
+_HOPELESS_AFTER = 8  # The search gives up after this many trials if all of them failed.
 _IDLE_ROUNDS = 5
 
 
@@ -26,7 +26,7 @@ class Strategy(Protocol):
 
 
 def _draw(moves: Sequence[Move], logits: np.ndarray, random: np.random.Generator, temperature: float) -> Move:
-    """Never stop: a schedule left at its defaults is also reached by choosing them."""
+    """Sample a legal move other than stop. Stop is redundant: choosing each default gives the same schedule."""
     legal = [n for n, move in enumerate(moves) if n and move.is_legal]
     return moves[legal[(logits[legal] + temperature * random.gumbel(size=len(legal))).argmax()]] if legal else moves[0]
 
@@ -37,7 +37,7 @@ def sample(
     logits: Callable[[Sequence[State], Sequence[Sequence[Move]]], list[np.ndarray]],
     random: np.random.Generator,
 ) -> list[Candidate]:
-    """One schedule for each temperature, all decided in step. States that coincide are scored once."""
+    """Sample one schedule for each temperature, in lockstep, so that equal states are scored only once."""
     states = [start] * len(temperatures)
     while distinct := list(dict.fromkeys(state for state in states if not state.is_complete)):
         moves = [state.moves() for state in distinct]
@@ -73,7 +73,7 @@ class RandomSearch:
 
 
 class GuidedSearch:
-    """Sample from the guide, mutate the best so far with it, and pick a diverse few that promise most.
+    """Sample from the guide, use it to mutate the best so far, and pick a diverse batch of the most promising.
 
     `hints` are the choices that won on similar workloads. They get up to half of a batch.
     """
@@ -90,7 +90,7 @@ class GuidedSearch:
         share = min(1, (16 / max(1, len(start.candidate.decisions))) ** 2)
         budget = max(2, round(min(self._samples, _SAMPLES_EACH * count) * share))
         samples = max(budget // 4, 2) if pool.fresh else budget
-        # A learned guide can be sure and wrong, so the analytic prior offers some of the samples.
+        # A learned guide can be confidently wrong, so some samples are drawn from the analytic prior.
         analytic = round(samples * _ANALYTIC_SHARE) if type(self.guide) is not Guide else 0
         for guide, own in ((self.guide, samples - analytic), (Guide(), analytic)):
             if own:
@@ -102,7 +102,7 @@ class GuidedSearch:
         states = [State(space, parent, len(parent.decisions)) for parent in parents if parent.reason is None]
         for _ in range(min(_MUTATIONS, budget // 2) if states else 0):
             moves = [state.moves() for state in states]
-            # Every neighbour has been analysed for the guide, so all of them can be ranked for nothing.
+            # The guide needs every neighbour analysed anyway, so adding them all to the pool is nearly free.
             pool.add(move.result for own in moves for move in own)
             offers = zip(states, moves, self.guide.logits(states, moves), strict=True)
             states = [state.after(_draw(own, logits, random, 0.5)) for state, own, logits in offers]

@@ -21,12 +21,12 @@ from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
 TRIALS, _SAMPLES = 8, 24
-# The luck of one short search can be a fifth of its speed, which is more than fine-tuning changes.
+# Short searches vary by up to a fifth in speed, more than fine-tuning gains, so the last evaluation averages several.
 _LAST_SEARCHES = 3
 
 
 class Evaluation:
-    """Its measurements are kept apart from the run's records, so nothing learns from them."""
+    """Evaluates the agent. The measurements stay out of the run's records, so that training never sees them."""
 
     def __init__(self, learner: Learner, workloads: Sequence[Workload], target: Target, first: Guide | None) -> None:
         """`first` is the agent that training started from, if any."""
@@ -41,14 +41,17 @@ class Evaluation:
     def _best(self, strategy: Strategy, task: Task) -> tuple[Session, Schedule, Artifact]:
         session = Session(*task, None)
         search(strategy, State.start(*task), session, TRIALS, self._learner.random)
-        # The first evaluation's kernels are the cost model's test for the whole run. Later ones are all nearly as
-        # fast as one another, so adding them would make its curves fall while it improved.
+        # The cost model is tested on the first evaluation's kernels for the whole run. Later kernels are all nearly
+        # equally fast and harder to rank, so adding them would make the curves fall while the model improved.
         if task.workload.name not in self.schedules:
             self._seen[task].update({record.code: record for record in session.ranked()})
         return session, *session.winner(count=2)[1:]
 
     def run(self, is_last: bool = False) -> dict[str, float]:
-        """Figures by their TensorBoard tags. A rival searches once; its winner is timed again beside each new one."""
+        """Figures by their TensorBoard tags.
+
+        A baseline's winner is kept from one evaluation to the next, and re-timed beside the agent's new one.
+        """
         learner, logs = self._learner, defaultdict(list)
         searches = _LAST_SEARCHES if is_last and "start" in self._baselines else 1
         for task, again in itertools.product(self._tasks, range(searches)):

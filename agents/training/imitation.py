@@ -1,4 +1,4 @@
-"""Imitation: teach the policy the decisions behind each workload's fastest records."""
+"""Imitation: train the policy to repeat the decisions behind each workload's fastest records."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -14,11 +14,14 @@ Example = tuple[Observation, int]
 
 
 def walk(state: State, choices: Mapping[str, Any]) -> list[tuple[State, list[Any], int]]:
-    """Each state on the way to a schedule, with its moves and the one taken. It ends where none matches."""
+    """Each state on the way to `choices`, with its moves and the index of the one taken.
+
+    The path ends early if the wanted move is masked.
+    """
     path = []
     while not state.is_complete:
         moves, decision = state.moves(), state.candidate.decisions[state.decided]
-        # A mutation can reach values that the rule does not offer. The default then stands in.
+        # A mutation can reach values that the rule does not offer. The default is used in their place.
         wanted = choices.get(decision.key) if choices.get(decision.key) in decision.options else decision.value
         taken = next(n for n, move in enumerate(moves) if move.kind == DECIDE and move.value == wanted)
         if not moves[taken].is_legal:

@@ -29,7 +29,7 @@ _STEPS_PER_UPDATE = 768
 
 
 class Task(NamedTuple):
-    """Timings are compared only within one of these."""
+    """A workload on a target. Timings are compared only within one task."""
 
     workload: Workload
     target: Target
@@ -39,11 +39,11 @@ Data = Mapping[Task, Sequence[Record]]
 
 
 class Learner:
-    """`first` is the agent that this one is a fine-tuning of, if any."""
+    """Trains an agent from records. When fine-tuning, `first` is the agent that it started from."""
 
     def __init__(self, agent: Agent, random: np.random.Generator, first: Agent | None = None) -> None:
         self.agent, self.random, self._first = agent, random, first
-        # An update sees only a few workloads, so at a higher rate PPO forgets what imitation taught of the others.
+        # An update sees only a few workloads, so at a higher rate PPO forgets what imitation learned on the others.
         self._optimizer = torch.optim.Adam(agent.policy.parameters(), 1e-4, foreach=True)
         self._analyses: dict[Task, dict[str, Analysis]] = defaultdict(dict)
         self._examples: dict[tuple[Task, str], list[Example]] = {}
@@ -72,7 +72,7 @@ class Learner:
     def imitate(self, data: Data, deadline: float, epochs: int) -> dict[str, float]:
         kept = {}
         for task, records in data.items():
-            # The cost model has seen each record's neighbours, so half its opinion takes out much of the noise.
+            # Averaging with the cost model, which has also seen similar schedules, removes much of the timing noise.
             score = (log_seconds(records) + self.agent.predict(self.analyses(task, records))[0]) / 2
             for n in score.argsort()[:_IMITATED]:
                 if score[n] <= score.min() + _NEAR_BEST and records[n].choices:
@@ -83,12 +83,12 @@ class Learner:
         return {"imitation/loss": imitate(self.agent.policy, examples, deadline, epochs, rate)} if examples else {}
 
     def _pessimistic_seconds(self, target: Target, schedule: Schedule) -> float:
-        """The ensemble's mean made worse by its spread, so that the policy gains nothing from its blind spots."""
+        """The ensemble's mean plus its spread, so that the policy cannot exploit the cost model's errors."""
         mean, spread = self.agent.predict([analyse(schedule, target)])
         return math.exp(mean[0] + spread[0])
 
     def reinforce(self, tasks: Sequence[Task], deadline: float, updates: float = math.inf) -> dict[str, float]:
-        """PPO. The reward is modelled, so the tasks need no records, and their targets need not be at hand."""
+        """Run PPO. The reward comes from the cost model, so the tasks need neither records nor a device."""
         config, history = ppo.Config(epochs=3, minibatch=192), defaultdict[str, list[float]](list)
         while not history or (time.monotonic() < deadline and len(history["kl"]) < updates):
             episodes: list[ppo.Episode] = []

@@ -70,7 +70,7 @@ def train(
         devices = list(dict.fromkeys(map(resolve, named)))
         folder, measures = Path(out).expanduser(), learning < 1
         with opened(folder, devices, resolve, measures, workloads, suite, held_out, start_from) as run:
-            # What an earlier command measured must not pass for this one's.
+            # Drop an earlier command's measured figures, so that they are not reported as this command's.
             run.figures = {tag: figure for tag, figure in run.figures.items() if not tag.startswith(_MEASURED_TAGS)}
             if run.budget != minutes * 60 or run.spent >= run.budget:
                 run.budget, run.spent = minutes * 60, 0.0
@@ -206,7 +206,7 @@ class _Trainer:
         }
 
     def _propose(self, state: State, session: Session) -> tuple[list[Candidate], list[Candidate]]:
-        """The agent's best; and some on which its ensemble disagrees, and some at random."""
+        """The agent's best candidates, and others for exploration: where its ensemble disagrees, and at random."""
         count = max(15, 2 * session.builder.workers - 1)
         best = GuidedSearch(self.agent, samples=16).propose(state, session, count - 2 * (count // 5), self.random)
         loose = sample(state, [2.5] * (count // 2), self.agent.logits, self.random)
@@ -216,6 +216,9 @@ class _Trainer:
 
 
 def _is_misled(before: dict[str, float], after: dict[str, float]) -> bool:
-    """Predicted reward rose while measured reward fell: PPO then sits out a round, while the cost model catches up."""
+    """Whether predicted reward rose while measured reward fell.
+
+    PPO then skips a round, so that the cost model can learn from the new measurements first.
+    """
     rise, gain = (after.get(t, math.nan) - before.get(t, math.nan) for t in ("ppo/predicted_reward", "measured/reward"))
     return rise > 0.05 and gain < -0.05

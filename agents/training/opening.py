@@ -37,7 +37,8 @@ def opened(
     """The new or resumed run, which no other command may train meanwhile. Bad arguments leave nothing behind."""
     with contextlib.ExitStack() as stack:
         if resumes := Run.exists(folder):
-            read_versioned(folder / "run.json", FORMAT, FORMAT_VERSION)  # Someone else's folder gets no lock file.
+            # Validate first, so that an unrelated folder gets no lock file.
+            read_versioned(folder / "run.json", FORMAT, FORMAT_VERSION)
             stack.enter_context(sole_writer(folder))
             run = _resumed(folder, devices, measures, resolve)
         elif measures:
@@ -53,7 +54,8 @@ def opened(
             first = None if start_from is None else _first_agent(start_from, run.kind)
             _check_unused(run, first is not None)
             stack.enter_context(sole_writer(folder))
-            _check_unused(run, first is not None)  # Another command may have come and gone since.
+            # Another command may have written to the folder before the lock was taken.
+            _check_unused(run, first is not None)
             if first:
                 first.save(run.first_weights)
         elif start_from is not None:
@@ -120,7 +122,7 @@ def _check_unused(run: Run, has_first: bool) -> None:
         if os.path.lexists(path):
             raise Error(f"{path} exists, and a new run would overwrite it; move it, or choose another --out")
     if os.path.lexists(run.folder / "records.sqlite"):
-        run.records().close()  # It refuses a file of another kind.
+        run.records().close()  # Opening raises if the file is not a store of records.
 
 
 def _first_agent(source: str | os.PathLike[str], kind: str) -> Agent:
@@ -133,7 +135,10 @@ def _first_agent(source: str | os.PathLike[str], kind: str) -> Agent:
 
 
 def _compare_start(run: Run, source: str | os.PathLike[str]) -> None:
-    """The command that began a run also resumes it, so `start_from` counts only the first time."""
+    """Check `start_from` against a resumed run.
+
+    The command that began a run also resumes it, so different weights are reported and ignored.
+    """
     if not run.first_weights.exists():
         raise Error(f"{run.folder} has weights of its own; to start from {source}, train into a new folder")
     try:

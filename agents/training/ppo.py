@@ -71,7 +71,7 @@ def best_of_k(episodes: Sequence[Episode], k: int) -> list[Episode]:
 
 
 def centred(episodes: Sequence[Episode]) -> list[Episode]:
-    """Take their mean return from each of one workload's episodes: it says more of the workload than of the moves."""
+    """Subtract the mean return from one workload's episodes: it reflects the workload more than the moves."""
     mean = sum(sum(episode.rewards) for episode in episodes) / len(episodes)
     return [episode._replace(rewards=[*episode.rewards[:-1], episode.rewards[-1] - mean]) for episode in episodes]
 
@@ -87,7 +87,7 @@ def advantages(rewards: Sequence[float], values: Sequence[float], gae_lambda: fl
 def update(
     policy: nn.Module, optimizer: torch.optim.Optimizer, episodes: Sequence[Episode], config: Config
 ) -> dict[str, float]:
-    """Returns the usual diagnostics."""
+    """Run one PPO update. Returns the losses, entropy, KL divergence, clip fraction and explained variance."""
     batch = stack([observation for episode in episodes for observation in episode.observations])
     actions = torch.tensor([action for episode in episodes for action in episode.actions])
     old_log_probs = torch.tensor([log_prob for episode in episodes for log_prob in episode.log_probs])

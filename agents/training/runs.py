@@ -27,7 +27,7 @@ _RELEARN_SECONDS = 20
 class Run:
     """`budget` is the seconds that the latest command asked for, and `spent` how many of them it has used.
 
-    It measures on `targets`, and also learns from what it measured on `former_targets`.
+    The run measures on `targets`, and also learns from its earlier measurements on `former_targets`.
     """
 
     folder: Path
@@ -48,12 +48,12 @@ class Run:
 
     @property
     def first_weights(self) -> Path:
-        """Those that it started from, if it was given any."""
+        """The weights that the run started from. The file exists only if `start_from` was given."""
         return self.folder / "start.safetensors"
 
     @property
     def weights_before_ppo(self) -> Path:
-        """Only a run that imitates once, and then goes on to PPO, has these."""
+        """The weights after imitation. Only a run that imitates once and then goes on to PPO has this file."""
         return self.folder / "imitation.safetensors"
 
     @property
@@ -61,7 +61,7 @@ class Run:
         return self.targets[0].kind
 
     def tasks(self) -> list[Task]:
-        """The workloads, dealt among the targets. A change of target starts a new worker, so a few go at a time."""
+        """The workloads, divided among the targets in blocks, since each change of target starts a new worker."""
         workloads, targets = len(self.train), len(self.targets)
         hand = max(1, min(8, workloads // targets))
         turns = range(max(workloads, targets))
@@ -110,7 +110,7 @@ class Run:
         return {task: found for task, found in best.items() if found}
 
     def agent(self, seed: int = 0) -> Agent:
-        """Weights that are missing are learned again from the records."""
+        """Load the run's agent. If the weights file is missing, the agent is retrained from the records."""
         agent = Agent(f"policy from {self.folder}", seed)
         if self.weights.exists():
             agent.load(self.weights)
@@ -122,7 +122,7 @@ class Run:
         if data:
             with one_thread():
                 Learner(agent, np.random.default_rng(seed)).learn(data, _RELEARN_SECONDS, with_ppo=False)
-            # Not in a folder that is read-only, or in which a training is saving better ones, or has done so since.
+            # Skip saving if the folder is read-only, or if a training is writing better weights there or already has.
             with contextlib.suppress(Error), sole_writer(self.folder):
                 if not self.weights.exists():
                     agent.save(self.weights)

@@ -15,7 +15,8 @@ from rlsched.targets import CpuTarget, Target
 class Executable(Protocol):
     """Both methods take the addresses of the inputs and then the outputs. `setup` folds the constants.
 
-    While `poisons` is set, new scratch and folded memory starts as NaN, and not as an earlier kernel's right values.
+    While `poisons` is set, new scratch and folded memory is filled with NaN, so that correct values left by an earlier
+    kernel cannot hide a missing write.
     """
 
     poisons: bool
@@ -40,7 +41,10 @@ def load(artifact: Artifact, target: Target) -> Executable:
 
 
 def chain(calls: Sequence[tuple[Any, Sequence[Place]]], target: Target) -> Callable[[Sequence[int]], None]:
-    """A function of the bases that runs executables in turn. They are set up, and each has its arguments' places."""
+    """A function that takes the base addresses and runs the executables in order.
+
+    Each executable must already be set up, and comes with the places of its arguments.
+    """
 
     def launch(bases: Sequence[int]) -> None:
         for executable, places in calls:

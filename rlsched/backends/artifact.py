@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Part of every record's key. Raise one with any change that makes the same schedule run at another speed.
+# Part of every record's key. Increment a version with any change that alters the speed of an unchanged schedule.
 CODEGEN_VERSIONS = {"cpu": 1, "cuda": 2}
 
 
@@ -22,7 +22,7 @@ class Launch(NamedTuple):
 class Place(NamedTuple):
     """An address in a chain of kernels: `offset` bytes past one of the bases that each call of the chain gives.
 
-    Base 0 is null, and base 1 starts with as much scratch as any of the kernels needs on a CPU.
+    Base 0 is the null address. On a CPU, base 1 begins with a scratch area large enough for any of the kernels.
     """
 
     base: int

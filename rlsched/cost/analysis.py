@@ -1,4 +1,7 @@
-"""A finished schedule as numbers. Trained weights depend on these: a change to any needs a new FEATURES_VERSION."""
+"""A finished schedule's analytic times and features.
+
+Trained weights depend on both, so a change to either needs a new FEATURES_VERSION.
+"""
 
 import math
 from typing import NamedTuple
@@ -15,7 +18,8 @@ from rlsched.targets import CpuTarget, Target
 
 FEATURES_VERSION = 2
 Features = cpu_features.CpuFeatures | cuda_features.CudaFeatures
-# Both kinds of device have as many. The cost model reads them all, and observations carry the first few.
+# CPU and CUDA nests have equally many features. The cost model reads them all, and observations carry the first
+# NEST_FEATURES.
 MODEL_FEATURES = len(cpu_features.CpuFeatures._fields)
 NEST_FEATURES = cpu_features.CpuFeatures._fields.index("cycles_over_fork")
 SUMMARY_FEATURES = NEST_FEATURES + 3
@@ -41,7 +45,10 @@ class Analysis(NamedTuple):
         return self.heaviest
 
     def profile(self) -> tuple[float, ...]:
-        """Tells schedules of one workload apart: the summary, and each nest's features weighted by its time."""
+        """A vector that distinguishes one workload's schedules.
+
+        It is the summary, followed by the features of the other nests weighted by their share of the time.
+        """
         summary, total = self.summary(), sum(self.seconds)
         others = [
             (own / total, row[:NEST_FEATURES])

@@ -81,7 +81,7 @@ def _stream(access: Access, buffer: Buffer) -> Stream:
 
 
 def footprint(stream: Stream, counts: dict[str, float]) -> tuple[float, float]:
-    """The rows touched, and the bytes in each, when each axis takes so many neighbouring values."""
+    """The rows touched, and the bytes in each, when each axis takes `counts[axis]` consecutive values."""
     rows = length = 1.0
     for size, terms in stream.dims:
         rows *= length

@@ -30,12 +30,12 @@ from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
 _IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 12, 8, 2
-_SIDE_BY_SIDE = 24  # kernels that are loaded at once
-_TIMINGS = 3  # for the figures. Each loads the kernels anew, as where their memory lands moves their times.
+_SIDE_BY_SIDE = 24  # The most kernels that are loaded and timed together.
+_TIMINGS = 3  # Timings averaged into each figure. Each reloads the kernels, since memory placement affects their times.
 
 
 class NearestStored:
-    """The winners of a run's most similar workloads, and the default schedule. It learns nothing."""
+    """A baseline that proposes the winners of a run's most similar workloads, and the default schedule."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -50,7 +50,7 @@ class NearestStored:
 
 
 def imitator(run: Run) -> Agent:
-    """The run's cost model, with a policy that has imitated its records and never met PPO."""
+    """An agent with the run's cost model, and a policy trained by imitation alone, without PPO."""
     agent = Agent("imitation")
     if run.weights_before_ppo.exists():
         agent.load(run.weights_before_ppo)
@@ -62,7 +62,7 @@ def imitator(run: Run) -> Agent:
 
 
 def built_in_methods(learned: Guide | None, run: Run | None) -> dict[str, Callable[[], Method]]:
-    """Calling one prepares its method, which can take a while."""
+    """A factory for each method, by name. Calling a factory loads or trains the method's guide, which can be slow."""
 
     def guided(search: Callable[[Guide], Strategy], load: Callable[[], Guide]) -> Callable[[], Method]:
         return lambda: functools.partial(search, load())
@@ -97,8 +97,8 @@ def compare(
 ) -> dict[str, Any]:
     """For each method, seed and budget: the share of the best known speed, and the seconds spent.
 
-    A long search by cold evolution adds to what is known, and its trials test the cost models of `guides`. It
-    depends on no method, so it is stored for later comparisons, apart from what `tune` stores.
+    A long evolutionary search with no trained guide supplies a reference kernel, and its trials test the cost models of
+    `guides`. It depends on no method, so it is stored for later comparisons, separately from the records of `tune`.
     """
     with contextlib.closing(Records(home() / "evaluation.sqlite")) as records:
         session = Session(workload, target, records)
@@ -107,7 +107,7 @@ def compare(
         anchor, ranked = session.winner(_LONG_SHORTLIST)[2], session.ranked()
     schedules = [replay(workload, record.trace) for record in ranked]
     analyses = [analyse(schedule, target) for schedule in schedules]
-    # The search's own times drift by more than the cost models differ, so their picks are timed afresh too.
+    # The search's own timings drift by more than the cost models differ, so each model's top picks are re-timed.
     picks = {
         name: [_checked(session, schedules[n]) for n in guide.predict(analyses)[0].argsort()[:8]]
         for name, guide in guides.items()
@@ -143,7 +143,7 @@ def _curve(
     points: list[tuple[Artifact, float]] = []
     for own in (budgets[:1], budgets[1:]):
         began, random = time.monotonic(), np.random.default_rng(seed)
-        # A space of its own, since one remembers what another method has worked out.
+        # Use a new Space: it caches completions, so a shared one would make later methods look quicker.
         space, session, strategy = Space(workload, target), Session(workload, target, None), method()
         start = State(space, space.default)
         for trials in own:
@@ -157,7 +157,7 @@ def _curve(
 
 def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> dict[str, float]:
     """Each kernel's share of the best known speed, by its digest."""
-    # The least of many noisy times is a lucky one, so one timing picks the leaders and another gives the figures.
+    # The minimum of noisy timings is biased low, so one timing picks the fastest kernels and another gives the figures.
     first = _speeds(session, [anchor], kernels, brief=True)
     fastest = sorted(kernels, key=lambda kernel: -first[kernel.digest])[:_RETIMED_PER_BATCH]
     return {code: min(1.0, speed) for code, speed in _speeds(session, [anchor, *fastest], kernels).items()}
@@ -166,9 +166,9 @@ def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> 
 def _speeds(
     session: Session, rivals: Sequence[Artifact], kernels: Sequence[Artifact], brief: bool = False
 ) -> dict[str, float]:
-    """Each kernel's speed over that of the fastest rival, timed in the same rounds."""
+    """Each kernel's speed relative to the fastest of `baselines`, timed in the same rounds."""
     found: dict[str, float] = {}
-    # The rivals' own noise falls on a whole group, so each holds some of every method's kernels.
+    # Noise in the baselines' times shifts a whole group, so every group takes some of each method's kernels.
     for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
         group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *rivals)}
         timings = [_times(session, list(group.values()), brief) for _ in range(1 if brief else _TIMINGS)]

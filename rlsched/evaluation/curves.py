@@ -23,7 +23,7 @@ def _table(head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
 
 
 def _cell(text: str) -> str:
-    """A method may be named by a folder, so by any text."""
+    """Escape text for a Markdown cell. A method may be named after a folder, so its name can hold any character."""
     return re.sub(r"[\\|<*`\[]", r"\\\g<0>", " ".join(text.split()))
 
 
@@ -52,7 +52,8 @@ def chart(rows: Rows, budgets: Sequence[int]) -> bytes:
     figure, image = Figure(figsize=(9, 4), layout="constrained"), io.BytesIO()
     by_trials, by_seconds = figure.subplots(1, 2, sharey=True)
     for method in rows[0]["share"]:
-        label = " " + method.replace("$", r"\$")  # Or matplotlib takes it for a formula, and drops one like _this.
+        # Matplotlib reads $ as the start of a formula, and hides labels that start with an underscore.
+        label = " " + method.replace("$", r"\$")
         mean, low, high = 100 * summary(rows, "share", method)
         for axes, x in ((by_trials, np.arange(len(budgets))), (by_seconds, summary(rows, "seconds", method)[0])):
             (line,) = axes.plot(x, mean, marker="o", markersize=3, label=label if axes is by_trials else None)

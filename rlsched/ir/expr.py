@@ -33,9 +33,9 @@ ARITY = {
     **dict.fromkeys(("truncdiv", "fmod"), 2),
     "select": 3,
 }
-# Set while a user's function writes an element, where `==` must compare values. Elsewhere it compares nodes.
+# Set while a user's function defines an element, where `==` must build a comparison. Elsewhere `==` compares nodes.
 WRITING = ContextVar("writing", default=False)
-# Limits on what that function writes. Expressions are walked recursively, and Python's stack is finite.
+# Limits on a user's expressions. They are walked recursively, and Python's stack is finite.
 MAX_DEPTH, MAX_INDEX_SIZE = 300, 1000
 LARGE_INDEX = 64  # Past this size, a view is stored rather than folded into its readers.
 
@@ -202,7 +202,7 @@ def _common_dtype(operands: Iterable[Operand]) -> str:
         else:
             number = max(number, as_expr(operand).dtype, key=_RANK.__getitem__)
     dtype = dtype if is_float(dtype) else max(dtype, number, key=_RANK.__getitem__)
-    return "int64" if dtype == INDEX and has_bool else dtype  # A truth value may come from data, and an index never.
+    return "int64" if dtype == INDEX and has_bool else dtype  # A bool may depend on data, which an index must not.
 
 
 def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
@@ -269,7 +269,7 @@ def affine(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
         for atom, factor in terms:
             factors[atom] = factors.get(atom, 0) + factor * scale
     for atom, factor in factors.items():
-        # x // n * n + x % n is x: what makes a fused loop contiguous again.
+        # x // n * n + x % n is x. This identity makes a fused loop's accesses contiguous again.
         if factor and isinstance(atom, Call) and atom.op == "mod":
             whole, divisor = atom.args[0], atom.args[1].lo
             quotient = _divide("floordiv", whole, divisor)
@@ -359,7 +359,7 @@ def _divide(op: str, index: Expr, divisor: int) -> Expr:
 
 
 def _is_negative(index: Expr) -> Expr:
-    """Every comparison of indices ends as `terms < constant`, without the terms too small to matter."""
+    """`index < 0` in the canonical form `terms < constant`, without the terms too small to affect the result."""
     if index.hi < 0 or index.lo >= 0:
         return const(index.hi < 0, "bool")
     if parts := _coarsen(index, 0):

@@ -22,7 +22,7 @@ _ERF = np.array([math.erf(n / _ERF_STEPS) for n in range(6 * _ERF_STEPS + 1)])  
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has none. This is the Taylor series about the nearest entry of a table, and is right to 1e-14."""
+    """erf, which NumPy lacks: a Taylor series about the nearest entry of a table, accurate to 1e-14."""
     size = np.minimum(np.abs(x), 6.0)
     entry = np.rint(np.fmin(size, 6.0) * _ERF_STEPS)
     at = entry / _ERF_STEPS
@@ -131,7 +131,10 @@ def _fold(reducer: Reducer, values: list[np.ndarray]) -> list[np.ndarray]:
 
 
 class _Values:
-    """They have one dimension for each axis of the window, of size 1 where they do not depend on it."""
+    """Evaluates expressions over a window.
+
+    Each result has one dimension for each axis of the window, of size 1 where it does not depend on that axis.
+    """
 
     def __init__(self, window: Window, arrays: dict[Buffer, np.ndarray], holes: Sequence[np.ndarray] = ()) -> None:
         self._window, self._arrays, self._holes = window, arrays, holes

@@ -1,6 +1,6 @@
 """Walking and rewriting expressions. Each visits a shared subexpression once.
 
-None recurses through a closure, which would be a reference cycle and keep its memo until a collection.
+They use classes for recursion: a recursive closure is a reference cycle, and keeps its memo until a collection.
 """
 
 import operator

@@ -1,4 +1,4 @@
-"""Stages: what is computed at each point of a tensor, with no word on the order."""
+"""Stages: what is computed at each point of a tensor, independent of the loop order."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Operators:
-    """Each applies the operation of that name."""
+    """A mixin that turns each Python operator into the IR operation of that name."""
 
     __slots__ = ()
 

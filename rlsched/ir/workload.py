@@ -140,7 +140,7 @@ class Graph:
         return _canonical(self._inputs, self._stages, own, name).with_constants(constants)
 
     def _written(self, values: Callable[..., Sequence[Operand]], axes: Sequence[Var]) -> list[Expr]:
-        """What a user's function stores at these axes."""
+        """Call a user's function on these axes, and return its results as checked expressions."""
         token = WRITING.set(True)
         try:
             exprs = [as_expr(value) for value in values(*axes)]
@@ -168,7 +168,7 @@ class Graph:
     def _buffer(self, shape: tuple[int, ...], dtype: str, suffix: str = "") -> Buffer:
         if dtype not in DTYPE_BYTES or dtype == INDEX:
             raise Error(f"unknown dtype {dtype!r}; {suggest(str(dtype), (d for d in DTYPE_BYTES if d != INDEX))}")
-        # Stages that no output needs do not count, but a runaway loop must not be followed to its end.
+        # Unused stages do not count towards MAX_STAGES, but this looser limit stops a runaway loop early.
         if len(self._stages) >= 2 * MAX_STAGES:
             raise _too_many(f"more than {len(self._stages)}")
         # The graph's number is in the name so that another graph's tensor is never taken for one of these.
@@ -176,7 +176,7 @@ class Graph:
 
 
 class GeneratedGraph(Graph):
-    """One that a program writes. A read that is always outside its tensor is then no slip: it may be all padding."""
+    """A graph that rlsched generates. It allows a read that is always outside its tensor, which may be padding."""
 
     _refuses_outside = False
 

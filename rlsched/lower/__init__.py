@@ -38,7 +38,7 @@ def checked_passes(passes: Iterable[tuple[int, Pass]]) -> tuple[tuple[int, Pass]
 
 
 def _name(run: Pass, position: int) -> str:
-    """Lambdas all have one name, so they go by their place in the list."""
+    """A pass's name. All lambdas have the same `__name__`, so they are named by their position in the list."""
     name = getattr(getattr(run, "func", run), "__name__", type(run).__name__)
     return f"passes[{position}]" if name == "<lambda>" else name
 

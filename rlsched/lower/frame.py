@@ -1,4 +1,4 @@
-"""A nest's loops as variables: the index of each axis, the guards, and the regions of its guests."""
+"""A nest's loops as variables: the index of each axis, the guards, and the regions of its attached stages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,7 +68,7 @@ class Frame:
                 levels[0].insert(0, Step(parts[-1][0], loop))
                 levels.insert(0, [])
                 extent, stride, room = count, stride * chunk, MAX_OUTER_CHAIN
-                loop = Loop(*loop[:5])  # Guests and notes stay with the innermost part.
+                loop = Loop(*loop[:5])  # Attached stages and notes stay with the innermost part.
             levels[0].insert(0, Step(var := Var(var.name, extent), loop))
             room //= extent
             self._counters[loop.name] = affine([(var, stride), *parts])
@@ -105,7 +105,10 @@ class Frame:
 
 
 def _padded(loop: Loop, lanes: int) -> int:
-    """Every lane of a reduction's accumulators enters the result, so all of them must be kept right."""
+    """A loop's extent, with a vectorised reduction rounded up to whole vectors.
+
+    Every lane of its accumulators enters the result, so the padding lanes must be guarded too.
+    """
     if not (loop.kind is VECTOR and loop.reduces):
         return loop.extent
     width = vector_width(loop.extent, lanes)

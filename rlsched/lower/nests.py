@@ -73,7 +73,8 @@ class NestBuilder:
                 value = masked(self.value(frame, nest.stage.values[0]), mask)
                 return () if mask is FALSE else (Store(Load(place.buffer, place.indices, mask), value),)
 
-            if nest.scope == SHARED:  # Masks let a thread issue its loads together, where branches would part them.
+            # Use masks: they let a thread issue its loads together, where branches would separate them.
+            if nest.scope == SHARED:
                 return self.loops(frame, frame.tile, guards, known, fetch)
             return versions(guards, known, lambda rest: self.loops(frame, frame.tile, rest, known, store))
 
@@ -82,7 +83,10 @@ class NestBuilder:
         return self.loops(frame, frame.outer, guards, known, elementwise)
 
     def _clips(self, frame: Frame) -> list[Expr]:
-        """A host's tiles may overshoot its own region. There, a guest must not read past a producer further out."""
+        """Guards that keep an attached stage inside the region that each outer host provides for.
+
+        A host's tiles may overshoot its own region, and the stage would then read past a producer attached further out.
+        """
         flow, stage, clips = self.schedule.flow, frame.nest.stage, []
         if all(self._storage[b][0].scope == GLOBAL for b in stage.inputs if b in self._storage):
             return []
@@ -114,7 +118,8 @@ class NestBuilder:
                 return inside(guards, known)
             var, loop = steps[0]
             extent, guards = shorten(var, guards, known) if loop.kind is SERIAL else (const(var.extent), guards)
-            # Threads must agree on control flow, or a barrier would hang; lanes have none.
+            # Thread and lane variables never become known: threads that diverge would hang at a barrier, and lanes
+            # cannot branch.
             deeper = known if loop.kind in THREADS or loop.kind is VECTOR else known | {var}
             attached = self.schedule.attached(loop) if with_attached else []
 
@@ -137,7 +142,7 @@ class NestBuilder:
         return self.allocate(child, corner), self.nest(child, corner, known)
 
     def _around(self, frame: Frame, attached: list[Nest], known: Known, rest: Callable[[], Body]) -> Body:
-        """The guests and then the rest, with a barrier between writing a shared buffer and reading it."""
+        """The attached stages and then `rest`, with a barrier between writing a shared buffer and reading it."""
         buffers: list[Buffer] = []
         body: Body = ()
         unpublished: set[Buffer] = set()

@@ -52,7 +52,7 @@ def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
             case If(condition, then, otherwise):
                 yield from when(condition, tuple(_in_lanes(then, lane, mask)), tuple(_in_lanes(otherwise, lane, mask)))
             case Store(place, _, _) if lane.hi and not any(lane in index.vars for index in place.indices):
-                # Lanes that share an element, as those of a scalar's split loop do, take turns.
+                # Lanes that write the same element, as those of a scalar's split loop do, are serialised.
                 for n in range(lane.extent):
                     yield from map_expressions(when(mask, (statement,)), substituter({lane: const(n)}))
             case Store(place, value, _):

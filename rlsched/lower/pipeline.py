@@ -48,7 +48,7 @@ def pipelined(
         commit = Commit(frozenset(buffer.name for buffer in rings))
         first = Var(f"{var.name}.first", depth - 1)
         start = For(first, const(first.extent), UNROLLED, (*when(first < extent, fill_at(first + 0)), commit))
-        # The barrier shows each thread the others' copies, and frees the buffer that the last iteration read.
+        # The barrier makes the other threads' copies visible, and frees the buffer that the last iteration read.
         ahead = when(var + (depth - 1) < extent, fill_at(var + (depth - 1)))
         loop = For(var, extent, SERIAL, (Await(depth - 2), Barrier(), *ahead, commit, *in_turn(work)))
         return allocate(list(rings.values()), (start, loop, Barrier()))

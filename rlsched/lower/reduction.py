@@ -82,7 +82,7 @@ class Reduction:
             found.extend(loads(self.builder.value(self.frame, value) for value in self.stage.values))
             return ()
 
-        # Guests inside the run have no buffers until their loops are entered.
+        # Walk the loops: stages attached inside the run have no buffers until their loops are entered.
         steps = [step for level in self.frame.levels for step in level] + self.frame.tile
         self.builder.loops(self.frame, steps, (), frozenset(), collect)
         bounds = [pair for load in found for pair in zip(load.indices, load.buffer.shape, strict=True)]
@@ -96,7 +96,7 @@ class Reduction:
             body, lane = body + self._each(self.spatial, guards, known, self._fold_lanes(total)), ZERO
         places = self._at(total, lane)
         if any(loop.reduces and loop.kind is Kind.THREAD_X for _, loop in self.frame.outer):
-            # Threads exchange one value at a time, so a vector's lanes take turns.
+            # Threads exchange one value at a time, so the vector loop is unrolled.
             turns = [Step(s.var, s.loop._replace(kind=UNROLLED)) if s is self.vector else s for s in self.spatial]
             body += self._each(turns, (), known, (AllReduce(tuple(places), self.reducer),))
         if buffers := slice_buffers(self.frame.nest):
@@ -119,7 +119,7 @@ class Reduction:
         leave = self._each(self.spatial, (), known, tuple(map(Store, of(own - 1), places)))
         add = self._each(self.spatial, (), known, self._assign(places, self.reducer.apply(places, of(other + 0))))
         gather = For(other, const(other.extent), SERIAL, add, (("unroll", 4),))
-        # The first barrier is for a nest that runs again while the first row is still adding.
+        # The first barrier keeps a nest that runs again from overwriting slices that the first row is still adding.
         return (Barrier(), *when(own > 0, leave), Barrier(), *when(own < 1, (gather,)))
 
     def _accumulate(self, level: int, into: list[Buffer], guards: Guards, reduce_guards: Guards, known: Known) -> Body:

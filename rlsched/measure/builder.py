@@ -62,11 +62,11 @@ class Builder:
         self.workers, self.timeout = workers or process_count(), timeout
         self.hooks = (build, export)
         self._pool: list[Worker] = []
-        # What the oldest workers can import, and the passes whose modules they have imported.
+        # The import path that the running workers started with, and the fingerprint of the passes that they loaded.
         self._path, self._passes = list(sys.path), ""
 
     def _start(self) -> Worker:
-        # Unbound, or a hook that imports torch would pin every worker to the same core.
+        # Turn OpenMP's binding off, or a hook that imports torch would pin every worker to the same core.
         environment = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "false"}
         return Worker("build", functools.partial(_Service, *self.hooks), environment)
 
@@ -95,7 +95,10 @@ class Builder:
             return run_all(self._pool, self._start, [(s, target, passes, sent) for s in schedules], self.timeout)
 
     def _expect(self, passes: Sequence[tuple[int, Pass]]) -> None:
-        """Workers import a pass by its name, so old ones might not find it, or run it as it was before an edit."""
+        """Restart the workers if the passes or the import path have changed.
+
+        Workers import a pass by name, so old ones might not find it, or might run it as it was before an edit.
+        """
         if self.hooks[0]:
             raise Error("a build hook does its own lowering; give the passes to rlsched.backends.build inside it")
         digest = fingerprint(*passes)

@@ -1,4 +1,4 @@
-"""Checking a kernel: test inputs, the reference's answer, and outputs that show what was not written."""
+"""Checking a kernel: test inputs, the reference result, and poisoned outputs that reveal missing writes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from rlsched.ir.rewrite import nodes
 from rlsched.ir.workload import Workload
 
 TOLERANCE = 1e-4  # of an element's own size, or of its tensor's scale if that is larger
-_OUTLIER = 32  # times the upper quartile
+_OUTLIER = 32  # A magnitude more than this many times the upper quartile is an outlier.
 _PIECE = 1 << 20  # elements compared at once, which bounds the temporaries
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
@@ -57,7 +57,7 @@ def mismatch(actual: Any, expected: Any, scale: float | None = None) -> str | No
         with np.errstate(all="ignore"):
             right = a == b
             if is_rounded:
-                # As a quotient, so that an infinite answer allows nothing.
+                # Compare a quotient, so that an infinite reference value does not give an infinite tolerance.
                 right |= abs(a - b) / abs(b).clip(scale, None) <= TOLERANCE
                 right |= (a != a) & (b != b)
         if not right.all():
@@ -67,7 +67,7 @@ def mismatch(actual: Any, expected: Any, scale: float | None = None) -> str | No
 
 
 def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray]:
-    """The same values every time. Their mean is off zero, so that no lone sum cancels to nothing."""
+    """Seeded inputs. Their mean is not zero, so that a long sum does not cancel to nearly nothing."""
     random = np.random.default_rng(0)
     exprs = [e for stage in workload.stages for e in (*stage.values, *(stage.reducer.combine if stage.reducer else ()))]
     jumps = any(
@@ -97,7 +97,7 @@ def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[np.nd
     inputs = random_inputs(workload)
     answers = evaluate(workload, inputs, rounded=True)
     if not all((answer < np.inf).all() for answer in answers):
-        # A root or a logarithm of a negative number gives NaN, which would hide mistakes. A mask's -inf hides none.
+        # Retry with positive inputs: NaN from a root or logarithm would hide mistakes. The -inf of a mask hides none.
         del inputs, answers
         inputs = random_inputs(workload, positive=True)
         answers = evaluate(workload, inputs, rounded=True)

@@ -38,7 +38,7 @@ _PICKLING = threading.Lock()
 
 
 def _with_users_code(*things: Any) -> bytes:
-    """Pickled so that modules which are not installed, and so not on the nodes, travel along."""
+    """Pickle the arguments, with modules that are not installed pickled by value, since the nodes lack them."""
     if not any(map(callable, _leaves(things))):
         return cloudpickle.dumps(things)
     installed = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), sys.base_prefix)
@@ -63,7 +63,7 @@ def _leaves(thing: Any) -> Iterator[Any]:
 
 @dataclass(eq=False)
 class _Actor:
-    """A station, as the coordinator knows it. One with no `workers` only times, on a GPU."""
+    """The coordinator's record of one node service. One with no `workers` only times kernels, on a GPU."""
 
     actor: Any
     workers: int
@@ -73,7 +73,7 @@ class _Actor:
 
 
 class Cluster:
-    """Its `builder` and `runner` stand in for the local ones, whose timeouts and hooks they take."""
+    """A Ray cluster whose `builder` and `runner` replace the local ones, with the same timeouts and hooks."""
 
     def __init__(
         self, builder: Builder | None, runner: Runner | None, service: type[NodeService] = NodeService
@@ -106,14 +106,14 @@ class Cluster:
             with contextlib.suppress(*_LOST):
                 seat.devices[name] = ray.get(seat.actor.resolve.remote(name))
         device = seat.devices.get(name)
-        # A GPU's station shares its node's cores with the one that builds.
+        # A GPU's service never times CPU kernels: it shares its node's cores with the service that builds.
         return device if device and (device.kind == "cpu") == bool(seat.workers) else None
 
     def timers(self, target: Target) -> list[_Actor]:
         return [seat for seat in list(self.seats) if self._device(seat, str(target)) == target]
 
     def ask(self, seats: Sequence[_Actor], tool: str, method: str, *arguments: Any) -> Any:
-        """Of whichever of `seats` is free first, and of another if its node is lost."""
+        """Call a method on whichever of `services` is free first, and retry on another if its node is lost."""
         request = _with_users_code(*arguments)
         while True:
             with self._free:
@@ -128,7 +128,7 @@ class Cluster:
                 return answer
             except _LOST:
                 self.seats.remove(seat)
-                ray.kill(seat.actor)  # It may only have been out of reach.
+                ray.kill(seat.actor)  # The actor may be alive and merely unreachable.
             except ray.exceptions.RayTaskError as error:
                 raise Error(f"a node failed with {error.cause!r}; install there what your hooks import") from error
             finally:
@@ -143,7 +143,7 @@ class Cluster:
 
 
 def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
-    """On each node, a station with all its CPUs and one for each GPU. A node that others are using is left out."""
+    """Start services on each node: one with all its CPUs, and one for each GPU. Nodes in use are left out."""
     seats = []
     for node in (node for node in ray.nodes() if node["Alive"]):
         cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
@@ -214,7 +214,8 @@ class _Runner(Runner):
         return self._on_a_node("await_reference", target, workload, target, seconds)
 
     def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
-        # Whatever was expected and never asked for has to end before cores are used for anything else.
+        # Cancel or finish the timings that were started and never collected, before the cores are used for anything
+        # else.
         wait([future for future in self._expected.values() if not future.cancel()])
         timers, submit = self._cluster.timers(target), self._cluster.threads.submit
         self._expected = {

@@ -1,7 +1,7 @@
-"""A digest of a user's passes and hooks: the same in every process, and another once they are edited.
+"""A digest of a user's passes and hooks that is the same in every process, and changes when they are edited.
 
-A pickle is neither. It holds an importable function's name alone, and for others file names, line numbers, random
-class identifiers and sets in hash order.
+A pickle does neither. For an importable function it holds only the name, and for others it holds file names, line
+numbers, random class identifiers and sets in hash order.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Threads and processes that time kernels on one device take turns, as each would slow the other's kernels."""
+"""Device locks, so that the threads and processes that time kernels on one device do not slow one another's."""
 
 import contextlib
 import fcntl
@@ -13,8 +13,8 @@ from urllib.parse import quote
 from rlsched.targets import CpuTarget, CudaTarget, Target
 from rlsched.targets.threads import usable_cpus
 
-# A process that was suspended during its turn must not hold up the others for ever. On a CPU, a timing that is
-# disturbed shows it, so the wait is short, and after one in vain there is none until the lock is found free.
+# Waits are bounded, so that a process suspended while it holds a lock cannot block the others for ever. A disturbed CPU
+# timing is detected anyway, so that wait is short, and after one timeout it is skipped until the lock is free.
 _MOST_GPU_WAIT_SECONDS, _MOST_CPU_WAIT_SECONDS = 60, 5
 
 
@@ -29,25 +29,25 @@ os.register_at_fork(after_in_child=_THIS.__init__)  # type: ignore[misc]
 
 @contextlib.contextmanager
 def one_thread_at_a_time() -> Iterator[None]:
-    """Held by whatever uses or closes workers, which the threads of a process share."""
+    """A lock for any code that uses or closes workers, since the threads of a process share them."""
     with _THIS.lock:
         yield
 
 
 def exclusive_use(target: Target) -> contextlib.AbstractContextManager[None]:
-    """Have the device alone, to time on it. For a CPU, that is each core that this process may use."""
+    """Lock the device for a timing. For a CPU, that locks each core that this process may use."""
     if isinstance(target, CpuTarget):
         return _locked("cpu", usable_cpus(), fcntl.LOCK_EX)
     return _locked(_name(target), [0], fcntl.LOCK_EX)
 
 
 def sharing_the_cpu() -> contextlib.AbstractContextManager[None]:
-    """For builds and checks, which may run beside one another but not beside a timing."""
+    """A shared lock for builds and checks, which may run beside one another but not beside a timing."""
     return _locked("cpu", usable_cpus(), fcntl.LOCK_SH)
 
 
 def _name(target: CudaTarget) -> str:
-    """Processes that are shown different sets of GPUs give one GPU different numbers."""
+    """A GPU's lock name. It follows CUDA_VISIBLE_DEVICES, under which processes may number one GPU differently."""
     visible = dict(enumerate(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     return f"cuda-{quote(visible.get(target.device or 0, str(target.device)).strip(), safe='')}"
 
@@ -70,7 +70,11 @@ def _locked(name: str, units: Iterable[int], mode: int) -> Iterator[None]:
 
 
 def _take(file: int, units: Iterable[int], mode: int, seconds: float) -> bool:
-    """Each unit has two bytes. Whoever waits for the second holds the first, so that later comers cannot overtake."""
+    """Lock every unit, or none after `seconds`.
+
+    Each unit has two bytes in the file. A process holds the first while it waits for the second, so that later arrivals
+    cannot overtake it.
+    """
     deadline = time.monotonic() + seconds
     for unit in sorted(units):
         if not (_lock_byte(file, 2 * unit, fcntl.LOCK_EX, deadline) and _lock_byte(file, 2 * unit + 1, mode, deadline)):
@@ -81,7 +85,8 @@ def _take(file: int, units: Iterable[int], mode: int, seconds: float) -> bool:
 
 
 def _lock_byte(file: int, byte: int, mode: int, deadline: float) -> bool:
-    patience = max(deadline, time.monotonic() + 0.003)  # Another process may only be passing through.
+    # Always wait briefly: another process may hold the byte for only a moment.
+    patience = max(deadline, time.monotonic() + 0.003)
     while time.monotonic() < patience:
         with contextlib.suppress(BlockingIOError, PermissionError):
             fcntl.lockf(file, mode | fcntl.LOCK_NB, 1, byte)

@@ -14,7 +14,7 @@ from rlsched.targets.threads import usable_cpus
 
 
 class NodeService:
-    """Options and requests arrive pickled by the coordinator, so that they carry its users' code."""
+    """The actor on a node. Options and requests arrive as pickles, so that they can carry the user's code."""
 
     def __init__(self, options: bytes, workers: int) -> None:
         self._options, self._workers = options, workers
@@ -36,4 +36,4 @@ class NodeService:
         try:
             return getattr(self._tools[tool], method)(*pickle.loads(arguments))
         except Error as error:
-            return error  # Raised, it would come back wrapped in Ray's traceback.
+            return error  # Return it, since Ray would wrap a raised error in its own traceback.

@@ -27,7 +27,7 @@ _START_SECONDS = 120
 _LONGEST_SECONDS = 36_000
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LACK_OF_MEMORY = ("MemoryError", "out of memory", "bad_alloc", "Cannot allocate memory")
-ATTEMPTS = 3  # at a request whose worker is killed from outside
+ATTEMPTS = 3  # How often a request is tried when its worker is killed from outside.
 
 
 class Failure(NamedTuple):
@@ -38,7 +38,7 @@ class Failure(NamedTuple):
 
     @property
     def was_killed(self) -> bool:
-        """By a user, or by Linux for lack of memory."""
+        """Whether the worker was killed from outside: by a user, or by Linux for lack of memory."""
         return self.message.startswith(tuple(f"the worker died: {signal.strsignal(own)}." for own in _FROM_OUTSIDE))
 
     @property
@@ -63,13 +63,17 @@ def _end(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave its parent's workers alone.
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With any compiler that a hook started.
+                # Kill the group, which includes any compiler that a hook started.
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         log.close()
 
 
 def _let_go() -> None:
-    """A worker ends when its socket closes, so a forked child must not keep that open after the parent dies."""
+    """Close a forked child's copies of the workers' sockets.
+
+    A worker ends when its socket closes, so an open copy would keep it alive after the parent dies.
+    """
     for worker in _WORKERS:
         worker.connection.close()
         worker.stop()
@@ -109,7 +113,10 @@ class Worker:
         self._post(recipe)
 
     def stop_after(self, seconds: float | None) -> None:
-        """Replaces any earlier such order. None withdraws it, though the worker may have stopped already."""
+        """Stop the worker after `seconds`, replacing any earlier timer.
+
+        None cancels it, unless it has already fired.
+        """
         if alarm := self._alarm:
             alarm.cancel()
             alarm.join()
@@ -119,7 +126,7 @@ class Worker:
             self._alarm.start()
 
     def send(self, *request: Any) -> None:
-        """Waits for the process to start first, so that no request's timeout pays for that."""
+        """Send a request, after waiting for the process to start so that start-up counts against no timeout."""
         if not self._is_ready:
             if was_killed(greeting := self.receive(_START_SECONDS)):
                 return  # The next `receive` reports it.
@@ -131,7 +138,7 @@ class Worker:
         self._post(cloudpickle.dumps(request))
 
     def _post(self, message: bytes) -> None:
-        with contextlib.suppress(ConnectionError):  # It has died, which the next `receive` reports.
+        with contextlib.suppress(ConnectionError):  # The worker has died, which the next `receive` reports.
             self.connection.send_bytes(message)
 
     def receive(self, timeout: float) -> Any:
@@ -186,6 +193,6 @@ def run_all(workers: list[Worker], start: Callable[[], Worker], requests: Sequen
                     if was_killed(results[position]) and attempts[position] < ATTEMPTS:
                         waiting.append((position, requests[position]))
     finally:
-        for slot in busy:  # Interrupted: its answer would be taken for the next request's.
+        for slot in busy:  # After an interrupt, a late answer would be mistaken for the next request's.
             workers[slot].stop()
     return results

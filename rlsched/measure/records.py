@@ -28,7 +28,7 @@ CREATE TABLE IF NOT EXISTS records (
     PRIMARY KEY (workload, setting, code)
 );
 """
-# Made with its first row. A store is whole without it, so the format's version does not depend on it.
+# This table is created with its first row. A store is valid without it, so it does not affect FORMAT_VERSION.
 _FINDERS = """
 CREATE TABLE IF NOT EXISTS finders (
     workload TEXT NOT NULL, setting TEXT NOT NULL, code TEXT NOT NULL, finder TEXT NOT NULL, name TEXT NOT NULL,
@@ -54,7 +54,7 @@ class Summary(NamedTuple):
 class Record(NamedTuple):
     """One distinct kernel: `code` is a digest of its source. `choices` are the rules' decisions, if rules made it.
 
-    It has a latency in seconds or a failure, never both. `retimed` is set on the winner of the latest final.
+    It has a latency in seconds or a failure, never both. `retimed` is set on the winner of the latest re-timing.
     """
 
     code: str
@@ -66,7 +66,7 @@ class Record(NamedTuple):
 
 
 class Finder(NamedTuple):
-    """What proposed a kernel. Searches with the same `key` continue one another; `name` is for reports."""
+    """The search that proposed a kernel. Searches with the same `key` resume one another; `name` is for reports."""
 
     key: str
     name: str
@@ -89,7 +89,7 @@ def _say_once(message: str) -> None:
 
 
 def _unless_optional(method: Callable[Concatenate["Records", _P], _T]) -> Callable[Concatenate["Records", _P], _T]:
-    """A method that a search calls, and that an optional store's failure must not stop."""
+    """Wrap a method so that an optional store that fails is replaced by one in memory, and the call is retried."""
 
     def guarded(records: "Records", /, *arguments: _P.args, **options: _P.kwargs) -> _T:
         try:
@@ -108,7 +108,7 @@ class Records:
     def __init__(self, path: Path | None = None, must_exist: bool = False, optional: bool = False) -> None:
         """With `must_exist`, a store that does not exist is an error and is not made.
 
-        An `optional` store is a cache: if it cannot be read or written, that is said once, and nothing is stored.
+        An `optional` store is a cache: if it cannot be read or written, one warning is logged and nothing is stored.
         """
         self.path = Path(path).expanduser() if path else home() / "records.sqlite"
         self._optional, self._was_opened = optional, False
@@ -141,7 +141,7 @@ class Records:
             self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
 
     def _do_without(self, error: Error) -> None:
-        """An empty store in memory takes an optional one's place."""
+        """Replace a failed optional store by an empty one in memory. If the store is not optional, raise `error`."""
         if not self._optional:
             raise error
         _say_once(f"rlsched goes on, and stores no trials: {error}")
@@ -160,7 +160,7 @@ class Records:
             ) from error
 
     def _diagnosis(self, error: Exception) -> str:
-        """The cause and a remedy, as SQLite's own words often point elsewhere."""
+        """The cause and a remedy, since SQLite's own messages are often misleading."""
         name = getattr(error, "sqlite_errorname", "")
         if name == "SQLITE_READONLY_DBMOVED" or (self._was_opened and not os.path.exists(self.path)):
             return "the file was deleted or moved while in use. Run the command again"
@@ -223,7 +223,7 @@ class Records:
 
     @_unless_optional
     def mark_winner(self, workload: Workload, setting: str, code: str, latency: float) -> None:
-        """Note the winner of a final, with its fresh time."""
+        """Mark one record as the winner, with its re-timed latency, and unmark the earlier winner."""
         sql = "UPDATE records SET retimed = CASE code WHEN ? THEN ? END WHERE workload = ? AND setting = ?"
         self._execute(sql, code, latency, workload.key, setting)
 
@@ -296,7 +296,7 @@ class Records:
             return [Summary(*row) for row in self._db.execute(sql, {"match": match})]
 
     def merge(self, source: "Records", match: str = "") -> int:
-        """Add all of those that this store lacks, or none if one is damaged. Returns how many."""
+        """Add the matching records of `source` that this store lacks, or none if one is damaged. Returns how many."""
         sql = f"SELECT DISTINCT definition, setting FROM records JOIN workloads ON key = workload WHERE {_CHOSEN}"
         with source._explained():
             chosen = source._db.execute(sql, {"match": match}).fetchall()

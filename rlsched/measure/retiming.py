@@ -1,4 +1,4 @@
-"""Who takes part in a playoff, and how its times are made comparable with the stored ones."""
+"""Which kernels are re-timed, and how their new times are made comparable with the stored ones."""
 
 import math
 import statistics
@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from rlsched.measure.records import Record
 from rlsched.measure.stalls import Stalled
 
-# Of a kernel's time to the best: a new one plays within the first, and an earlier one is a yardstick within the second.
+# Limits on a kernel's time over the best time. A new kernel is re-timed within the first, and an earlier kernel can be
+# a baseline or be shortlisted within the second.
 _PROMISING, _CLOSE = 2.0, 1.5
 _BASELINES = 3
-# A kernel as quick as this always plays: that costs little, and one stall can multiply its rough time.
+# A kernel this quick is always re-timed: that costs little, and one stall can multiply its first, rough time.
 _QUICK_SECONDS = 2e-3
-# Two times of one kernel that differ by this ratio are no drift. A thread was held up, and the shorter one is true.
+# Two times of one kernel that differ by this ratio show a stalled thread and not drift, so the shorter is kept.
 _STALL = 3.0
 
 
@@ -33,7 +34,7 @@ def stalled(records: Iterable[Record]) -> list[Record]:
 def baselines(earlier: Sequence[Record]) -> list[Record]:
     """The oldest good kernels, which show how far the machine's speed has drifted.
 
-    The fastest will not do. Their times are lucky ones, and each batch would add its own luck to theirs.
+    The fastest kernels would be poor baselines: their times are biased low, and the bias would grow with each batch.
     """
     return _within(_CLOSE, earlier, earlier)[:_BASELINES]
 
@@ -43,14 +44,14 @@ def fastest(earlier: Sequence[Record], count: int) -> list[Record]:
 
 
 def shortlist(own: Sequence[Record], others: Sequence[Record], count: int) -> list[Record]:
-    """A search's fastest, the last final's winner, and two of other searches, which take no place from its own."""
+    """The kernels to re-time for the winner: a search's fastest `count`, two of other searches, and the last winner."""
     others = _within(_CLOSE, others, own, 0 if own else math.inf)
     close = fastest(own, count) + fastest(others, 2)
     return close + [record for record in (*own, *others) if record.retimed and record not in close]
 
 
 def best(records: Sequence[Record]) -> Record | None:
-    """The last final's winner, unless a far faster kernel has come since."""
+    """The last winner, unless a far faster kernel has been found since. Without a winner, the fastest."""
     if (quickest := min(records, key=lambda record: record.latency or 0, default=None)) is None:
         return None
     limit = _CLOSE * (quickest.latency or 0)
@@ -60,7 +61,10 @@ def best(records: Sequence[Record]) -> Record | None:
 def revised(
     batch: Sequence[Record], again: Sequence[Record], baselines: Sequence[Record], times: dict[str, float]
 ) -> list[Record]:
-    """With the playoff's `times`, by code. They replace the batch's rough ones, and are averaged into the others."""
+    """The records, updated with the re-timed `times` (by code) after scaling for the baselines' drift.
+
+    The new times replace the rough ones of `batch`, and are averaged with those of `again`.
+    """
     times = {code: seconds for code, seconds in times.items() if not isinstance(seconds, Stalled)}
     drifts = [(record.latency or 0) / times[record.code] for record in baselines if record.code in times]
     scale = statistics.geometric_mean([drift for drift in drifts if 1 / _STALL < drift < _STALL] or [1])

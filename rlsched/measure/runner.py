@@ -27,13 +27,13 @@ EvaluateHook = Callable[[Callable[[], None]], Sequence[float]]
 CleanupHook = Callable[[], None]
 
 _REFERENCE_SECONDS = 1800
-_UNWANTED_SECONDS = 1  # to wait for an abandoned reference, before a new worker is the quicker way
+_UNWANTED_SECONDS = 1  # How long to wait for a reference that is no longer needed. After that, a new worker is quicker.
 _ROUNDS, _BRIEF_ROUNDS = 5, 4
 # Training returns to the same workloads, so their arrays are kept up to this many bytes.
 _KEPT_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}
 # An idle GPU worker is stopped, since the user's model needs its memory. Builds may be under way after `prepare`.
 _IDLE_SECONDS, _IDLE_PREPARED_SECONDS = 5, 120
-# A CPU's is stopped only if it is large, and late enough to keep its references through a round of learning.
+# An idle CPU worker is stopped only if it is large, and late enough to keep its references through a round of learning.
 _IDLE_CPU_SECONDS, _LARGE_BYTES = 30, 320 << 20
 _DEVICES_UNAVAILABLE = 46  # in cudaError_t
 
@@ -76,7 +76,7 @@ class _Service:
         return getattr(self, method)(*arguments)
 
     def prepare(self, workload: Workload) -> None:
-        """The host's part, which may go on during another process's turn on the device."""
+        """Compute the inputs and the reference on the host, which needs no lock on the device."""
         self.workload, self.data = workload, None
         if workload.key in self.benches:
             return
@@ -97,14 +97,14 @@ class _Service:
                 del self.benches[next(iter(self.benches))]
             self.benches[key], self.data = Bench(self.workload, *self.data, self.xp), None
             if self.xp is not np:
-                # CuPy takes seconds to compile the check's own kernels: no candidate pays for that.
+                # Run the check once now: CuPy takes seconds to compile it, which must not count against a candidate.
                 self.benches[key].why_wrong()
         self.bench = self.benches[key] = self.benches.pop(key)
         if self.xp is not np:
             self.xp.get_default_memory_pool().free_all_blocks()
 
     def _load(self, artifact: Artifact) -> Callable[[], None]:
-        """Runs it once, on poisoned memory."""
+        """Load a kernel, run it once on poisoned memory, and return a function that runs it again."""
         executable = backends.load(artifact, self.target)
         executable.poisons = True
         executable.setup(self.bench.addresses)
@@ -200,7 +200,7 @@ class Runner:
 
     @one_thread_at_a_time()
     def prepare(self, workload: Workload, target: Target) -> Worker:
-        """Have the reference computed, without waiting for it: builds can go on meanwhile."""
+        """Start computing the reference without waiting for it, so that builds can go on meanwhile."""
         with self._in_step():
             self._stop_when_idle(None)
             if self._worker and self._worker.is_alive and self._is_preparing and self._workload != workload.key:
@@ -215,7 +215,7 @@ class Runner:
 
     @one_thread_at_a_time()
     def await_reference(self, workload: Workload, target: Target, seconds: float) -> bool:
-        """Whether it is there within `seconds`. If not, it is abandoned."""
+        """Whether the reference is ready within `seconds`. If it is not, its worker is stopped."""
         worker = self.prepare(workload, target)
         self._stop_when_idle(None)
         with self._in_step():
@@ -240,7 +240,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        """After Ctrl-C, an answer on its way would be taken for the next request's."""
+        """Stop the worker on any exception. After Ctrl-C, a late answer would be mistaken for the next request's."""
         try:
             yield
         except BaseException:
@@ -268,7 +268,7 @@ class Runner:
     def _attempt(
         self, worker: Worker, turn: contextlib.AbstractContextManager[None], timeout: float, request: Sequence[Any]
     ) -> tuple[Failure | None, Any]:
-        """Why the workload could not be prepared, or else the answer."""
+        """The failure to prepare the workload, if any, and otherwise the worker's answer to the request."""
         with self._in_step():
             self._stop_when_idle(None)
             is_new, self._is_preparing = self._is_preparing, False
@@ -283,7 +283,7 @@ class Runner:
                 return None, self._answer(worker, timeout)
 
     def expect(self, artifacts: Sequence[Artifact], workload: Workload, target: Target, cutoff: float) -> None:
-        """These, and no others, are about to be run. A runner with several devices starts on them all."""
+        """Announce exactly which kernels will be run next, so that a runner with several devices can start on them."""
 
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
         return self._ask(workload, target, self.timeout, "measure", artifact, None, times=False)
@@ -291,7 +291,7 @@ class Runner:
     def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
         """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly.
 
-        A time that other work on the cores kept spoiling is a `Stalled`.
+        The time is a `Stalled` if other work on the cores disturbed every sample.
         """
         return self._ask(workload, target, self.timeout, "measure", artifact, cutoff)
 
@@ -303,9 +303,9 @@ class Runner:
         brief: bool = False,
         seconds: float = math.inf,
     ) -> list[float] | Failure:
-        """Time checked kernels in alternating rounds, so that a slow spell falls on all alike.
+        """Time checked kernels in alternating rounds, so that a change in the machine's speed affects all alike.
 
-        No turn but the first starts after `seconds`, and a kernel that got none has an infinite time.
+        No timing but the first starts after `seconds`, and a kernel that was never timed gets an infinite time.
         """
         timeout = min(self.timeout * _ROUNDS * len(artifacts), max(0, seconds) + self.timeout)
         return self._ask(workload, target, timeout, "compare", artifacts, brief, seconds)

@@ -20,14 +20,15 @@ def main(connection: Connection) -> None:
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        """Ends the process when its parent goes, even in the middle of a kernel that never returns."""
+        """Queue the requests, and kill the process when its parent goes, even during a kernel that never returns."""
         try:
             while True:
                 inbox.put(connection.recv_bytes())
         finally:
-            os.killpg(os.getpid(), signal.SIGKILL)  # It leads a group, with whatever its hooks started.
+            os.killpg(os.getpid(), signal.SIGKILL)  # Kill the process group, which includes whatever the hooks started.
 
-    os.set_inheritable(connection.fileno(), False)  # Or a hook's own process would hide this one's crash.
+    # A hook's subprocess that inherited the socket would hide this process's crash.
+    os.set_inheritable(connection.fileno(), False)
     threading.Thread(target=listen, daemon=True).start()
     try:
         service = pickle.loads(inbox.get())()
@@ -44,6 +45,6 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # A parent that OpenMP has pinned would hand down its one core.
+    # Reset the affinity, since a parent that OpenMP has pinned passes on its single core.
     os.sched_setaffinity(0, map(int, sys.argv[2:]))
     main(Connection(int(sys.argv[1])))

@@ -31,12 +31,14 @@ from rlsched.targets import Target
 # A kernel this many times slower than the best is not worth timing well.
 _HOPELESS = 3.0
 _SHORTLIST = 4
-# The fastest so far play again, to lose their luck: a few with each batch, and up to a third of all before the final.
+# Re-time the fastest kernels, since the minimum of noisy timings is biased low: a few with each batch, and up to a
+# third of all before the winner is chosen.
 _RETIMED_PER_BATCH, _MOST_RETIMED = 2, 16
-# Each entrant has its own scratch and constants. Kernels of a larger workload run long enough to be timed alone.
+# Kernels re-timed together each hold their own scratch and constants, so batches of larger workloads are not re-timed.
+# Those run long enough to be timed reliably alone.
 _RETIMING_BYTES = 64 << 20
-_GRACE_SECONDS = 0.5  # past a deadline, in which the final may still start a turn
-_REFERENCE_GRACE_SECONDS = 3.0  # past a deadline, in which a search that has no kernel yet waits for the reference
+_GRACE_SECONDS = 0.5  # How long past a deadline the shortlist may still start a timing.
+_REFERENCE_GRACE_SECONDS = 3.0  # How long past a deadline a search that has no kernel yet waits for the reference.
 
 
 def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
@@ -52,7 +54,7 @@ def setting_of(target: Target, extras: Sequence[Any] = ()) -> str:
 
 
 class Session:
-    """`trials` holds one record for each distinct kernel, stored ones first. With a `finder`, it holds only that one's.
+    """`trials` holds one record for each distinct kernel, stored ones first; with a `finder`, only that finder's.
 
     `apart` is anything else whose trials must not mix with others, such as postprocessors that would reject them.
     """
@@ -85,7 +87,7 @@ class Session:
         self.measured, self._is_reference_late = 0, False
         self._codes = {json.dumps(record.trace): record.code for record in self.trials.values()}
         nbytes = sum(b.nbytes for b in (*workload.inputs, *(b for stage in workload.stages for b in stage.outputs)))
-        # A GPU's timings hardly drift, and a runner's hooks have a method of their own.
+        # Batches are re-timed on a CPU only: GPU timings hardly drift, and a runner with hooks times in its own way.
         self._can_retime = target.kind == "cpu" and nbytes <= _RETIMING_BYTES and not any(self.runner.hooks)
         self._artifacts: dict[str, Artifact] = {}
 
@@ -111,7 +113,7 @@ class Session:
         return sorted((r for r in self._kept.others.values() if r.latency), key=lambda r: r.latency or 0.0)
 
     def best(self) -> Record | None:
-        """Whoever found it: the winner of the latest final, or else the fastest."""
+        """The best kernel of any finder: the latest winner, or else the fastest."""
         return retiming.best(self.ranked() + self.others())
 
     def failures(self) -> collections.Counter[str]:
@@ -154,7 +156,8 @@ class Session:
                     progress()
                 results.append(record)
                 if record.failure and schedule in built and not record.failure.kind.startswith("build"):
-                    self._has_reference(deadline)  # The worker was replaced, and has to compute it again.
+                    # The failure replaced the worker, which must compute the reference again.
+                    self._has_reference(deadline)
             self.runner.expect([], self.workload, self.target, 0)
             batch = list(self.trials.values())[len(earlier) :]
             if will_retime and retiming.promising(batch, earlier):
@@ -171,7 +174,7 @@ class Session:
         return has_timed_out or bool(self.ranked())
 
     def _has_reference(self, deadline: float) -> bool:
-        """Wait for the reference result, though hardly past the deadline."""
+        """Wait for the reference result until shortly after the deadline, and return whether it is ready."""
         if deadline < math.inf and not self._is_reference_late:
             grace = _GRACE_SECONDS if self.best() else min(self.runner.timeout, _REFERENCE_GRACE_SECONDS)
             seconds = max(0.0, deadline - time.monotonic()) + grace
@@ -179,7 +182,10 @@ class Session:
         return deadline == math.inf or not self._is_reference_late
 
     def _build_until(self, schedules: Sequence[Schedule], deadline: float) -> dict[Schedule, Artifact | Failure]:
-        """Under a deadline, only as many at once as there are workers, so that no more than one timeout is owed."""
+        """Build the schedules.
+
+        Near a deadline each worker gets one at a time, so that the overrun is at most one timeout.
+        """
         built: dict[Schedule, Artifact | Failure] = {}
         is_tight = deadline < math.inf and deadline - time.monotonic() < self.builder.timeout * len(schedules)
         size = self.builder.workers if is_tight else None
@@ -217,7 +223,7 @@ class Session:
         return self.trials[code]
 
     def _retime_batch(self, batch: Sequence[Record], earlier: Sequence[Record], fastest: int, deadline: float) -> None:
-        """Time a batch in turns with earlier kernels, and scale its times by how much those have drifted since."""
+        """Re-time a batch together with earlier kernels, and scale its times by how much those have drifted."""
         if time.monotonic() > deadline:
             return
         baselines = retiming.baselines(earlier)
@@ -225,7 +231,7 @@ class Session:
         new = retiming.promising(batch, earlier)
         if missing := [record for record in (*again, *new) if record.code not in self._artifacts]:
             built = self._build_until([replay(self.workload, record.trace) for record in missing], deadline)
-            # The digest says that this is the very code that passed the check.
+            # Keyed by digest, a rebuilt kernel is used only if it is the same code that passed the check.
             self._artifacts |= {own.digest: own for own in built.values() if isinstance(own, Artifact)}
         baselines, again, new = ([r for r in own if r.code in self._artifacts] for own in (baselines, again, new))
         if not (codes := [record.code for record in (*again, *new)]) or not self._has_reference(deadline):
@@ -256,7 +262,7 @@ class Session:
     def winner(self, count: int = _SHORTLIST, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
         """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`.
 
-        Other finders' best take part. Well past the deadline there is no final, and the best so far is returned.
+        Other finders' best kernels are included. Well past the deadline, the best so far is returned without re-timing.
         """
         with one_thread_at_a_time():
             stalled, fastest = self.stalled(), min(self.measured // 3, _MOST_RETIMED)
@@ -271,7 +277,7 @@ class Session:
                         return best, schedule, built
                     self._set_aside(best, built)
                     continue
-                # The search's times are lucky or unlucky by a few tenths at most.
+                # The search's times are off by a few tenths at most, so only kernels close to the best can win.
                 shortlist = retiming.shortlist(self.ranked(), self.others(), count)
                 schedules = [replay(self.workload, record.trace) for record in shortlist]
                 if times := self._retime(shortlist, schedules, deadline):
@@ -288,7 +294,7 @@ class Session:
     def _retime(
         self, shortlist: Sequence[Record], schedules: Sequence[Schedule], deadline: float
     ) -> list[float] | None:
-        """Their fresh times; or None, once one that now fails has been set aside."""
+        """The shortlist's fresh times, or None if one of its kernels failed and has been set aside."""
         for record, schedule in zip(shortlist, schedules, strict=True):
             built = self._artifacts.get(record.code) or self.checked(schedule, deadline)
             if isinstance(built, Failure):
@@ -308,7 +314,7 @@ class Session:
         return times
 
     def _set_aside(self, record: Record, failure: Failure) -> None:
-        """The store keeps its time, since the cause may pass: a device that is full, say."""
+        """Mark a kernel as failed in memory only, since the cause may be temporary, such as a full device."""
         self._kept.replace(record._replace(latency=None, failure=failure, retimed=None))
 
     def no_kernel(self) -> Error:

@@ -32,7 +32,7 @@ def _waits() -> dict[str, float]:
 
 
 class Stopwatch:
-    """Takes a stalled sample again, until it has lost `patience` seconds in all to such samples."""
+    """Retakes a stalled sample, until such samples have cost `patience` seconds in all."""
 
     def __init__(self, patience: float = _PATIENCE_SECONDS) -> None:
         self._patience, self._waits = patience, _waits()

@@ -12,7 +12,7 @@ _SAMPLES = 5
 
 
 class CpuTimer:
-    """Runs a fixed probe between samples, and takes again those next to a probe that ran slow."""
+    """Runs a fixed probe between samples, and retakes a sample if a probe next to it ran slow."""
 
     _SAMPLE_SECONDS, _TOTAL_SECONDS = 2e-4, 3e-3
     _PROBE_STEPS, _DRIFT, _PATIENCE = 15_000, 1.15, 3
@@ -23,7 +23,7 @@ class CpuTimer:
         self.restart()
 
     def restart(self) -> None:
-        """Before each request, which has its own patience with stalls."""
+        """Reset the time allowed for retaking stalled samples. Call this before each request."""
         self._sample = Stopwatch().sample
 
     def _is_quiet(self) -> bool:
@@ -31,7 +31,7 @@ class CpuTimer:
         return seconds <= self._DRIFT * sorted(self._recent)[len(self._recent) // 5]
 
     def brief(self, run: Callable[[], None]) -> list[float]:
-        """One turn of several, after a call that warms the caches."""
+        """A few samples for one round of a comparison, after a call that warms the caches."""
         calls = self._SAMPLE_SECONDS / self._sample(run, 1)
         return [self._sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
 

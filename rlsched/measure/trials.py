@@ -13,8 +13,8 @@ UNKNOWN_FINDER = "an earlier search"
 class Trials:
     """`own` holds the finder's trials by their code, and `others` the kernels of other finders that worked.
 
-    A search sees only its own, so it goes as it would with an empty store. With no finder, or one with an empty key,
-    all stored trials are its own.
+    A search sees only its own trials, so it proceeds as it would with an empty store. With no finder, or one with an
+    empty key, all stored trials are its own.
     """
 
     def __init__(self, workload: Workload, setting: str, records: Records | None, finder: Finder | None) -> None:
@@ -24,7 +24,7 @@ class Trials:
         mine = {code: by.name for code, by in credits if finder and by.key == finder.key}
         self._names = {code: by.name for code, by in reversed(credits)} | mine
         own = [record for record in stored if not (finder and finder.key) or record.code in mine]
-        # If nothing ever worked, the cause was likelier the machine than the kernels, so they get another try.
+        # If no stored kernel worked, the machine is a likelier cause than the kernels, so they are measured again.
         self.own = {record.code: record for record in own} if any(record.latency for record in own) else {}
         self.others = {record.code: record for record in stored if record.latency and record.code not in self.own}
 
@@ -67,11 +67,11 @@ class Trials:
             self._records.revise(*self._key, revised)
 
     def replace(self, record: Record) -> None:
-        """In memory only."""
+        """Replace a record in memory, and leave the store unchanged."""
         (self.own if record.code in self.own else self.others)[record.code] = record
 
     def mark_winner(self, winner: Record, latency: float, is_steady: bool) -> Record:
-        """Note the winner of a final. It is stored only if no finalist's timing stalled."""
+        """Mark the winner of a re-timing. The mark is stored only if `is_steady`: no shortlisted timing stalled."""
         if isinstance(winner.latency, Stalled) and is_steady:
             self.revise([winner := winner._replace(latency=latency)])
         for record in [record for record in (*self.own.values(), *self.others.values()) if record.retimed]:

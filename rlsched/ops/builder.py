@@ -121,7 +121,7 @@ class Builder:
     """A `Graph` whose tensors are views."""
 
     def __init__(self) -> None:
-        self.divisors: list[View] = []  # of integers, where PyTorch raises on a zero
+        self.divisors: list[View] = []  # The integer divisors, to check since PyTorch raises on a zero.
         self._graph = GeneratedGraph()
         self._is_constant: list[bool] = []
         self._unread: dict[Buffer, Recipe] = {}
@@ -180,7 +180,7 @@ class Builder:
         return buffers
 
     def _stored(self, view: View) -> Buffer:
-        """A dense buffer for an output. Where it can, the producing stage is rewritten to spare a copy."""
+        """A dense buffer for an output. Where possible, the producing stage is rewritten to avoid a copy."""
         element = view.element
         if isinstance(element, Load):
             source = element.buffer

@@ -125,7 +125,7 @@ class _TransposedSide:
     def reads(self, place: Expr, tap: Expr) -> tuple[Expr, Expr]:
         """The positions in the padded input and in the kernel."""
         phase = place % self.phases
-        if self.phases == 2:  # a function of two values is affine
+        if self.phases == 2:  # With two phases the shift is affine in the phase, so it needs no division.
             shift = phase * (self.padding % 2) + self.padding // 2
         else:
             shift = (phase + self.padding) // self.phases

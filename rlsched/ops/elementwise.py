@@ -166,7 +166,7 @@ def _round(x: Expr, decimals: int = 0) -> Expr:
 
 
 def _is_negative(x: Expr) -> Expr:
-    """Minus zero included."""
+    """Whether x is negative, counting -0.0."""
     return (x < 0) | (1.0 / x < 0)
 
 
@@ -224,7 +224,7 @@ _ERFC = (
 
 
 def _erfc(x: Expr) -> Expr:
-    """1 - erf(x) would lose the tail."""
+    """erfc by its own series, since 1 - erf(x) cancels for large x."""
     t, series = 2.0 / (2.0 + call("abs", x)), cast(_ERFC[-1], "float32")
     for coefficient in reversed(_ERFC[:-1]):
         series = series * t + coefficient
@@ -238,12 +238,12 @@ def _logit(x: Expr, eps: float | None = None) -> Expr:
 
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:
-    gap = select(call("eq", a, b), 0.0, call("abs", a - b))  # Equal infinities have no difference.
+    gap = select(call("eq", a, b), 0.0, call("abs", a - b))  # Subtracting equal infinities would give NaN.
     return call("max", a, b) + _log1p(call("exp", -gap))
 
 
 def _hypot(a: Expr, b: Expr) -> Expr:
-    """In float64, where the squares cannot overflow. An infinity outweighs a NaN."""
+    """hypot in float64, where the squares cannot overflow. An infinite operand gives infinity even beside a NaN."""
     x, y = cast(a, "float64"), cast(b, "float64")
     is_infinite = call("eq", x * x, math.inf) | call("eq", y * y, math.inf)
     return select(is_infinite, math.inf, cast(call("sqrt", x * x + y * y), "float32"))

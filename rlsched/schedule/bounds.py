@@ -23,7 +23,10 @@ class Reach(NamedTuple):
 
 
 def inner_loops(host: Nest, depth: int, scope: str) -> tuple[Loop, ...]:
-    """The loops that a guest's region spans. It serves every virtual thread, and if shared every thread."""
+    """The loops that an attached stage's region spans.
+
+    One region serves every virtual thread, and in shared memory every thread.
+    """
     served = (VIRTUAL, *THREADS) if scope == SHARED else (VIRTUAL,)
     return (*[loop for loop in host.loops[:depth] if loop.kind in served], *host.loops[depth:])
 

@@ -26,7 +26,7 @@ from rlsched.schedule.state import (
 _BOUND = frozenset(GPU_AXES)
 
 
-# Of one nest, counting those that guards skip.
+# The most iterations of one nest, counting those that guards skip.
 _MAX_ITERATIONS = 1 << 52
 
 
@@ -45,7 +45,10 @@ def _check_list(verb: str, stage: str, what: object, items: object, example: str
 
 
 def _grown_attached(schedule: Schedule, nest: Nest, split_loop: str, through: int) -> list[Nest]:
-    """A split that overshoots widens the regions of the guests further out. Only plain loops can follow that."""
+    """Resize the stages attached further out, whose regions widen when a split overshoots its extent.
+
+    Only a stage that still has plain loops can be resized.
+    """
     grown = []
     for depth, loop in enumerate(nest.loops[:through], 1):
         for child in schedule.attached(loop):
@@ -146,7 +149,7 @@ def reorder(schedule: Schedule, stage: str, loops: Sequence[str]) -> Schedule:
     for place, loop in enumerate(nest.loops):
         if not loop.attached:
             continue
-        # A guest's region spans the virtual threads on both sides of it, so those may cross.
+        # An attached stage's region spans the virtual threads on both sides of its loop, so those may cross it.
         crossing = set(order[: order.index(place)]).symmetric_difference(range(place))
         if any(nest.loops[n].kind is not VIRTUAL for n in crossing):
             reason = f"{loop.attached[0]} is computed at {loop.name}; reorder on one side of it, or before compute_at"

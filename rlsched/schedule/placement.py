@@ -19,7 +19,7 @@ TOO_FAR = f"one loop nest would reach across more than {_MAX_DISTANCE} stages; l
 
 
 class NestingError(ScheduleError):
-    """A placement is past those limits. Unlike other refusals, a rule can meet it through no fault of its own."""
+    """A placement exceeds the nesting limits. Unlike other schedule errors, a correct built-in rule can raise it."""
 
 
 def is_too_far(schedule: Schedule, nest: Nest, host: Nest) -> bool:

@@ -1,7 +1,7 @@
 """Computing a consumer inside its producer's loops.
 
-A guest always runs before its host's statement. So the consumer takes over the producer's outer loops, and the producer
-becomes its guest with the loops that are left.
+An attached stage always runs before its host's statement. So the consumer takes over the producer's outer loops, and
+the producer is attached to it with the loops that are left.
 """
 
 import re

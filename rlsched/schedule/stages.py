@@ -132,7 +132,7 @@ def inline(schedule: Schedule, stage: str) -> Schedule:
     readers = schedule.flow.consumers[stage]
     changes: dict[Stage, Sequence[Stage]] = {r: [r.mapped(lambda e: rewrite_loads(e, expand))] for r in readers}
     for reader, (changed,) in changes.items():
-        # Simplification can drop a read, and a region was sized for the reads that there were.
+        # Simplification can drop a read, which would change a region that was sized for the original reads.
         for load in set(reader.loads).difference(changed.loads):
             source = schedule.flow.producer.get(load.buffer)
             if source is not None and schedule.nests[source.name].host is not None:

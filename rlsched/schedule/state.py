@@ -1,4 +1,4 @@
-"""A schedule: immutable data that stands beside a workload and says in what order to compute it."""
+"""A schedule: immutable data, separate from its workload, that says in what order to compute it."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Nest(NamedTuple):
         raise ScheduleError(f"{self.stage.name} has no loop {name!r}; {suggest(str(name), names)}")
 
     def depth_of(self, child: str) -> int:
-        """How many of its loops are around a guest."""
+        """How many of this nest's loops enclose the attached stage `child`."""
         return next(position + 1 for position, loop in enumerate(self.loops) if child in loop.attached)
 
     def with_loops(self, loops: tuple[Loop, ...]) -> Nest:

@@ -57,7 +57,7 @@ def _storage(output: Buffer, sizes: tuple[int, ...], scope: str, packing: Packin
 
 
 def pipeline_of(schedule: Schedule, loop: Loop) -> int:
-    """A loop's "pipeline" note if its guests can be fetched ahead, and else 0.
+    """A loop's "pipeline" note if its attached stages can be fetched ahead, and else 0.
 
     They must be shared, elementwise and independent of one another.
     """
@@ -81,7 +81,7 @@ def ring_of(buffer: Buffer, pipeline: int) -> Buffer:
 
 
 def slice_buffers(nest: Nest) -> list[Buffer]:
-    """Where the rows of threads that share a reduction along thread.y leave their tiles for the first row to add.
+    """The shared buffers in which a reduction along thread.y passes each row's tile to the first row of threads.
 
     The dimensions are the row, the tile's outer loops, the thread in the row, and the tile's innermost loop.
     """
@@ -98,7 +98,7 @@ def slice_buffers(nest: Nest) -> list[Buffer]:
 def exchange_slots(block: Sequence[int]) -> int:
     """The shared elements that a reduction across thread.x needs, in a block of this shape.
 
-    None if each row lies within a warp, one for each warp if rows are whole warps, and else one for each thread.
+    Zero if each row lies within a warp, one for each warp if rows are whole warps, and else one for each thread.
     """
     across, threads = block[0], math.prod(block)
     return 0 if 32 % across == 0 else threads // 32 if across % 32 == 0 else threads

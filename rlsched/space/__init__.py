@@ -1,4 +1,4 @@
-"""The search space: rules offer decisions, mutators revisit them, and postprocessors have the last word."""
+"""The search space: rules offer decisions, mutators change them, and postprocessors finish and verify the result."""
 
 from rlsched.space.decisions import Chooser, Decision, Topic
 from rlsched.space.space import Candidate, Extensions, Space

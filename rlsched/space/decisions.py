@@ -10,7 +10,7 @@ from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
 Value = TypeVar("Value", int, str)
-PARALLEL_KEY = "parallel"  # of the decision behind the schedule's annotation
+PARALLEL_KEY = "parallel"  # The key of the decision that sets the schedule's "parallel" annotation.
 
 
 class Topic(IntEnum):
@@ -40,7 +40,7 @@ class Topic(IntEnum):
 
 
 class Decision(NamedTuple):
-    """`key` says the same thing in every schedule of a workload, whatever the other decisions are."""
+    """One choice that a rule made. `key` names the same choice in every schedule of a workload."""
 
     key: str
     topic: Topic
@@ -50,7 +50,7 @@ class Decision(NamedTuple):
 
 
 class Chooser:
-    """Answers a rule's questions from the values wanted so far, and with the rule's defaults after that."""
+    """Supplies a rule's decisions: the value in `wanted` where there is one, and else the rule's default."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Chooser:
 
 
 def is_value(value: object) -> bool:
-    """Whether a decision can take it: records store it as JSON, and features take a number for a size."""
+    """Whether a decision can have this value. Records store it as JSON, and features read a number as a size."""
     return isinstance(value, str) or (isinstance(value, int) and value >= 0)
 
 
@@ -93,7 +93,7 @@ def check_custom(decision: Decision) -> None:
 
 
 def nearest(options: Sequence[Any], size: float) -> Any:
-    """By ratio, as tile sizes are compared."""
+    """The option nearest to `size` by ratio, which suits tile sizes."""
     return _nearest(tuple(options), size)
 
 

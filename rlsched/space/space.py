@@ -1,4 +1,4 @@
-"""The space of one workload's schedules, as the rules span it."""
+"""The space of schedules that the rules generate for one workload."""
 
 import inspect
 import itertools
@@ -16,8 +16,8 @@ from rlsched.space.postprocs import Postprocessor, postprocess
 from rlsched.space.rules import sweeps
 from rlsched.targets import Target
 
-_REMEMBERED = 2048  # completions, which episodes on one workload share at first
-_ATTEMPTS = 2000  # at a valid default, where a postprocessor rejects the rules' own
+_REMEMBERED = 2048  # The most completions to cache. Episodes on one workload share their early ones.
+_ATTEMPTS = 2000  # Random draws in search of a valid default, where a postprocessor rejects the rules' own.
 _PARAMETERS = {
     "rules": ("schedule", "stage", "choose"),
     "mutators": ("schedule", "decisions", "target"),
@@ -49,7 +49,7 @@ class Extensions(NamedTuple):
 
 
 class _Point(NamedTuple):
-    """Where the rules stood before they visited one stage."""
+    """The state of the rules before they visit one stage, from which they can be run again."""
 
     schedule: Schedule
     sweep: int
@@ -66,7 +66,7 @@ class Candidate:
         self.schedule = self.unfinished = unfinished
         self.decisions = decisions
         self.reason: str | None = None
-        self.analysis: Any = None  # kept here by whoever computes features
+        self.analysis: Any = None  # A cache for `rlsched.cost.analysis.analysis_of`.
         self._points: list[tuple[_Point, int]] = []  # for each decision, with the number made before that point
 
     def __deepcopy__(self, memo: object) -> "Candidate":
@@ -138,7 +138,7 @@ class Space:
         return varied
 
     def mutations(self, candidate: Candidate) -> list[tuple[str, int, Any]]:
-        """Each as the mutator's name, a decision's position and its new value."""
+        """The available mutations, each as the mutator's name, a decision's position and its new value."""
         positions = {decision.key: position for position, decision in enumerate(candidate.decisions)}
         found = []
         for name, mutator in self._mutators:
@@ -173,7 +173,7 @@ class Space:
                 if stages[left] in schedule.nests:
                     schedule = self._sweeps[sweep](schedule, stages[left], choose)
             except ScheduleError as error:
-                if not (self.extensions.rules or isinstance(error, NestingError)):  # A fault in a built-in rule.
+                if not (self.extensions.rules or isinstance(error, NestingError)):  # A built-in rule has a bug.
                     raise
                 refusal = str(error)
             if len(choose.made) > made:

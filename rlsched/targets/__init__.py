@@ -23,7 +23,7 @@ def resolve(target: str | Target) -> Target:
 
 
 def seen_from_here(target: Target) -> Target:
-    """Another machine's device is only a description here, unless this one has the same."""
+    """The target with its device marked as absent, unless this machine has the same device."""
     with contextlib.suppress(Error):
         if resolve(str(target)) == target:
             return target

@@ -1,4 +1,4 @@
-"""How many threads and processes this one may run: by its affinity, OpenMP's binding and a container's quota."""
+"""How many threads and processes to run, given the CPU affinity, OpenMP's binding and a container's quota."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,10 @@ _LIMITS = ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "MKL_NUM_THREADS")  # PyTorch 
 
 @functools.cache
 def openmp() -> ctypes.CDLL:
-    """Prefer torch's own copy, without importing torch: a second pool of spinning threads would slow both."""
+    """Load the OpenMP runtime, preferring torch's copy without importing torch.
+
+    Two runtimes would each keep a pool of spinning threads, and slow one another.
+    """
     torch = importlib.util.find_spec("torch")
     folder = Path(torch.origin).parent if torch and torch.origin else None
     bundled = [*folder.glob("lib/libgomp*.so*"), *folder.parent.glob("torch.libs/libgomp*.so*")] if folder else []
@@ -30,7 +33,10 @@ def openmp() -> ctypes.CDLL:
 
 
 def usable_cpus() -> frozenset[int]:
-    """When OpenMP binds threads, it pins the main one as it loads. Its places then say what the process may use."""
+    """The CPUs that this process may use.
+
+    With binding on, OpenMP pins the main thread as it loads, so its places are read in place of the affinity.
+    """
     cpus: set[int] = set()
     for place in range(openmp().omp_get_num_places() if any(name in os.environ for name in _BINDINGS) else 0):
         ids = (ctypes.c_int * openmp().omp_get_place_num_procs(place))()

@@ -1,4 +1,4 @@
-"""What GPU kernels ask of a device, judged against its limits. A schedule is held to these, and so is lowered code."""
+"""The resources that GPU kernels need, checked against a device's limits for both schedules and lowered code."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A seeded generator of spec strings in every operator family: half like real models' layers, and half awkward."""
+"""A seeded generator of spec strings in every operator family: half with real models' sizes, and half irregular."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from rlsched.workloads.specs import parameters_of, parse_spec
 
 
 class Scale(NamedTuple):
-    """Large enough for the schedule to matter, and small enough to measure several a second."""
+    """Size limits for workloads: large enough for the schedule to matter, small enough to measure several a second."""
 
     most_points: int
     most_bytes: int
@@ -158,7 +158,10 @@ FAMILIES = {
 
 
 def sizes_of(spec: str) -> tuple[int, ...]:
-    """What makes two workloads too alike to learn from one and report on the other, whatever their batch or fusion."""
+    """A spec's sizes, sorted and without its batch or fusion.
+
+    Workloads with equal sizes are too alike to train on one and evaluate on the other.
+    """
     _, given = parameters_of(spec)
     sizes = [int(given[key]) for key in _SIZE_KEYS if key in given and not (key == "n" and "w" in given)]
     return tuple(sorted(size for size in sizes if size > 1))

@@ -62,7 +62,7 @@ def _broad(kind: str) -> Suite:
 
 
 def unseen(kind: str = "cpu") -> list[str]:
-    """The test set for "cpu" or "cuda": workloads of every family, to report on and never to learn or choose by."""
+    """The test set for "cpu" or "cuda": workloads of every family, never used for training or model selection."""
     return list(_every_family(*_DRAWS[kind])[0])
 
 
@@ -81,7 +81,7 @@ def suite(name: str) -> Suite:
     return _MAKERS[name]()
 
 
-# Raced against PyTorch and other compilers, in PyTorch's layouts.
+# The workloads benchmarked against PyTorch and other compilers, in PyTorch's layouts.
 RACE = {
     "matmul": "matmul:m=512,n=512,k=512",
     "matmul_large": "matmul:m=1024,n=1024,k=1024",

@@ -21,7 +21,7 @@ def build(program: Program, target: CpuTarget) -> Artifact:
 
 
 def require_instructions(target: CpuTarget) -> None:
-    """A pickled kernel holds machine code, and may have come from another machine."""
+    """Raise if this CPU cannot run the target's code, as when a kernel was pickled on another machine."""
     host = cpu_target("")
     missing = {own for own in target.llvm_features.split(",") if own.startswith("+")} - {*host.llvm_features.split(",")}
     if missing or target.triple != host.triple or target.lanes > host.lanes:
@@ -57,7 +57,7 @@ class Executable:
         return block
 
     def scratch(self) -> int:
-        """The address of the calling thread's own."""
+        """The address of the calling thread's scratch area."""
         own = self._threads.__dict__
         if not own:
             block = self._allocate(self._artifact.scratch[0])

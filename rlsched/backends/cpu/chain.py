@@ -10,8 +10,8 @@ from rlsched.backends.cpu import Executable
 from rlsched.backends.cpu.llvm import Library, compile_module
 from rlsched.targets import CpuTarget
 
-# A job is a table's address and then the bases. A table is the most arguments of any kernel; for each kernel its
-# address, its count of arguments and a (base, offset) for each; and a null.
+# A job is the address of a table, followed by the bases. The table holds the largest argument count of any kernel; then
+# each kernel's address, argument count and one (base, offset) for each argument; and last a null.
 _SOURCE = """
 define void @chain(ptr %job) nounwind {
 entry:

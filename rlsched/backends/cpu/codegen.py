@@ -109,7 +109,7 @@ class _Function(MemoryWriter):
         self.label, self.loaded = label, {}
 
     def block(self, body: Body) -> None:
-        """What is computed inside is forgotten afterwards, as it may not have run."""
+        """Emit a block. Values computed inside it are not reused afterwards, since it may not have run."""
         outside = dict(self.indices), dict(self.addresses), dict(self.splats)
         self._statements(body)
         self.indices, self.addresses, self.splats = outside
@@ -146,13 +146,13 @@ class _Function(MemoryWriter):
 
     def _allocate(self, body: Body) -> None:
         before = self.used
-        # A loop can have hundreds of guests, which is too many to recurse through.
+        # Iterate: a loop can have hundreds of attached stages, each a nested Allocate, too many to recurse through.
         while len(body) == 1 and isinstance(body[0], Allocate):
             buffer, body = body[0]
             if _own_bytes(buffer):
                 self.pointers[buffer.name] = self.take(_own_bytes(buffer))
             else:
-                # Each tile gets accumulators of its own, so that no value seems to live from one to the next.
+                # Each tile gets its own accumulators, so that LLVM sees no value as live from one tile to the next.
                 if buffer.scope == REGISTER or buffer not in self._stack:
                     self._stack[buffer] = self._alloca(stored_type(buffer.dtype), buffer.elements)
                 self.pointers[buffer.name] = self._stack[buffer]

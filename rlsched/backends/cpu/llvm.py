@@ -30,7 +30,7 @@ def compile_module(source: str, target: CpuTarget, assembly: bool = False) -> by
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.verify()
         module.data_layout = str(machine.target_data)
-        # Vectors and unrolling are the schedule's. These only put accumulators in registers and tidy up.
+        # The schedule has done the vectorising and unrolling. These passes only promote accumulators and simplify.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
@@ -41,7 +41,7 @@ def compile_module(source: str, target: CpuTarget, assembly: bool = False) -> by
 
 
 def _dispose(passes: Any) -> None:
-    """llvmlite's `close()` finds the wrong `_dispose` first, and frees nothing."""
+    """Free a pass manager. llvmlite's `close()` resolves to the wrong `_dispose`, and frees nothing."""
     llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
 
@@ -51,7 +51,7 @@ class Library:
 
     def __init__(self, binary: bytes, names: Sequence[str], target: CpuTarget) -> None:
         openmp()
-        # A shared JIT leaks memory for each library; one for each leaks none.
+        # Each library has its own JIT, because a shared one leaks memory for every library that it loads.
         self._jit = llvm.create_lljit_compiler(_machine(target))
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in names:
@@ -60,4 +60,4 @@ class Library:
         self.functions = [ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code[name]) for name in names]
 
     def __del__(self) -> None:
-        self.__dict__.pop("_code", None)  # It must go before the JIT that holds it.
+        self.__dict__.pop("_code", None)  # The code must be released before the JIT that holds it.

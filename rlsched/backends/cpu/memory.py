@@ -11,7 +11,7 @@ from rlsched.lower.program import Store
 
 Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset)
 
-# What a load that is masked off reads instead. It is as long as the longest vector.
+# A masked-off load reads this constant in place of its buffer. It is as long as the longest vector.
 ZEROS = "@zero = private constant [16 x i64] zeroinitializer, align 8"
 
 
@@ -25,7 +25,7 @@ class MemoryWriter(ValueWriter):
         self._quads: Quads = {}
 
     def stores(self, run: Sequence[Store]) -> None:
-        """Consecutive stores with the same lanes. A scalar one has no mask."""
+        """Emit consecutive stores that have the same lanes. Scalar stores must have no mask."""
         lane = run[0].lane
         self._quads, quads = ({}, {}) if lane is None else find_quads(run, lane)
         waiting: dict[Load, Value] = {}
@@ -44,7 +44,7 @@ class MemoryWriter(ValueWriter):
         self._quads = {}
 
     def _pointer(self, buffer: Buffer, address: Address) -> str:
-        """With its type, which is a vector if the address has lanes."""
+        """A typed pointer to the address: a vector of pointers if the address differs between lanes."""
         terms, offset = address
         key = (self.pointers[buffer.name], address)
         if not terms and not offset:
@@ -60,7 +60,10 @@ class MemoryWriter(ValueWriter):
         return mask if self.lane is None or mask is TRUE else substitute(mask, {self.lane: const(number)})
 
     def _address(self, index: Expr, number: int = 0) -> Address:
-        """Of one lane. Most indices need no substitution, which would be the larger part of a build's time."""
+        """The address that lane `number` accesses.
+
+        Substitution would dominate the build time, so it is used only where the lanes have no constant stride.
+        """
         terms, offset = terms_of(index)
         lane = self.lane
         if lane is None or lane not in index.vars:
@@ -70,7 +73,7 @@ class MemoryWriter(ValueWriter):
         return tuple([term for term in terms if term[0] is not lane]), offset + stride * number
 
     def _fetch(self, buffer: Buffer, address: Address, lanes: int, on: Value | None = None) -> Value:
-        """Adjacent elements. `on` is one flag for all of them, or one for each."""
+        """Load `lanes` adjacent elements. `on` is one mask bit for all of them, or one for each."""
         result, align = Value("", stored_type(buffer.dtype), lanes), DTYPE_BYTES[buffer.dtype]
         pointer = self._pointer(buffer, address)
         if on is not None and lanes > 1 and (on.lanes > 1 or self._has_masks):

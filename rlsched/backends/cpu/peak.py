@@ -1,4 +1,7 @@
-"""A loop of nothing but fused multiply-adds: the host's arithmetic limit, and a probe for busy neighbours."""
+"""A loop of only fused multiply-adds.
+
+It measures the host's peak arithmetic rate, and detects other load on the cores.
+"""
 
 import ctypes
 import time
@@ -6,7 +9,7 @@ import time
 from rlsched.backends.cpu.llvm import Library, compile_module
 from rlsched.targets import CpuTarget
 
-# Independent chains enough to fill two FMA units of latency 5, and few enough for 16 registers.
+# Enough independent chains to fill two FMA units of latency 5, and few enough to fit in 16 registers.
 _CHAINS = 12
 
 

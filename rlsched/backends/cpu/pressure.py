@@ -12,14 +12,14 @@ from rlsched.ir.expr import Load
 from rlsched.ir.rewrite import loads
 from rlsched.lower.program import Store
 
-# It emits nothing, and no load is merged or moved across it.
+# This fence emits no instruction, but LLVM neither merges nor moves loads across it.
 BARRIER = '  fence syncscope("singlethread") seq_cst'
-# LLVM also moves loads early, so it needs registers to spare.
+# The usable share of the registers. LLVM also hoists loads, so it needs some to spare.
 _USABLE = 0.85
 
 
 def pieces(run: Sequence[Store], registers: int) -> list[Sequence[Store]]:
-    """The run whole if what its steps share fits in the registers, or else cut where each step begins."""
+    """Cut a run of accumulator stores into its reduction steps, unless the shared loads fit in the registers."""
     if any(store.place.buffer.scope != REGISTER for store in run):
         return [run]
     starts, written = [0], set[Load]()
@@ -34,7 +34,7 @@ def pieces(run: Sequence[Store], registers: int) -> list[Sequence[Store]]:
 
 
 def _most_kept(run: Sequence[Store]) -> int:
-    """The most values that are held at once, each from its first use to its last."""
+    """The largest number of loaded values that are live at once."""
     spans: dict[Load, tuple[int, int]] = {}
     for n, store in enumerate(run):
         for load in loads([store.value]):

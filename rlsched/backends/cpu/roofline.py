@@ -1,4 +1,4 @@
-"""The least time that a host could take over a workload, from its measured arithmetic and bandwidth."""
+"""A lower bound on a workload's time, from the host's measured arithmetic rate and memory bandwidth."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ _STEPS, _STREAMS, _LEAST_BYTES = 200_000, 8, 32 << 20
 
 
 class Roofline:
-    """Two probes to time beside the contenders: bare FMAs, and reading as many bytes as the workload touches."""
+    """Two probes to time beside the kernels: a loop of FMAs, and a read of as many bytes as the workload touches."""
 
     def __init__(self, target: CpuTarget, flops: int, nbytes: int) -> None:
         self._loop = FmaLoop(target)
@@ -28,7 +28,7 @@ class Roofline:
         return [lambda: self._loop.seconds(_STEPS), lambda: self._library.functions[0](self._frame)]
 
     def limit(self, seconds: Sequence[float]) -> tuple[float, str]:
-        """The least seconds and what sets them, given the probes' times."""
+        """The lower bound in seconds, and whether "FMA" or "memory" sets it, given the probes' times."""
         return max(
             (own * scale, name) for own, scale, name in zip(seconds, self._scales, ("FMA", "memory"), strict=True)
         )

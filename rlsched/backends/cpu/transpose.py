@@ -29,7 +29,7 @@ def find_quads(run: Sequence[Store], lane: Var) -> tuple[Quads, Quads]:
     written: dict[Buffer, list[Load]] = {}
     for store in run:
         written.setdefault(store.place.buffer, []).append(store.place)
-    # A grouped store waits for the last of its four, so nothing may depend on the order.
+    # A grouped store is delayed until the last of its group, so only buffers that the run does not read qualify.
     for read in reads:
         written.pop(read.buffer, None)
     free = [place for places in written.values() if _are_disjoint(places, lane) for place in places]

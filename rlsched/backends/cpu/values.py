@@ -100,7 +100,7 @@ def _is_lane_bound(index: Expr, limit: Expr, lane: Var) -> bool:
 
 
 class ValueWriter(abc.ABC):
-    """Writes the instructions of one function. A value is reused for as long as it is sure to hold."""
+    """Writes the instructions of one function, reusing each computed value for as long as it stays valid."""
 
     def __init__(self, declarations: set[str], isa: str) -> None:
         self._has_scalef = isa == "avx512"
@@ -196,7 +196,7 @@ class ValueWriter(abc.ABC):
     def _call(self, expr: Call) -> Value:
         if expr.op == "scale" and self._has_scalef and self.value(expr.args[0]).lanes == 16:
             number, power = (self.value(arg) for arg in expr.args[:2])
-            # Every lane, in the present rounding mode.
+            # The last two arguments select every lane and the current rounding mode.
             arguments = (number, power, number, "i16 -1", "i32 4")
             return number._replace(name=self.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", number.type, *arguments))
         if (simpler := _expand(expr)) is not None:
@@ -226,7 +226,10 @@ class ValueWriter(abc.ABC):
         return result._replace(name=name)
 
     def _float_remainder(self, a: Expr, b: Expr) -> Value:
-        """In float64 it is exact while the quotient is small. Otherwise the C library is called for each lane."""
+        """Compute fmod in float64, which is exact while the quotient is small.
+
+        Otherwise call the C library for each lane.
+        """
         x, y = abs(cast(a, "float64")), abs(cast(b, "float64"))
         quotient = call("floor", x / y)
         size = cast(x - quotient * y, "float32")

@@ -76,7 +76,7 @@ def scale(x: Expr, _: Expr, rounded: Expr) -> Expr:
 
 
 def _moderate_exp(x: Expr) -> Expr:
-    """For NaN, and for sizes under 87."""
+    """exp(x) without clamping. It is valid for NaN and for |x| < 87."""
     fraction, _, rounded = _reduce(x, _BIAS)
     return fraction * _from_bits(_shift(_bits(rounded), 23))
 

@@ -20,7 +20,8 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in the driver's CUfunction_attribute
 Allocator = Callable[[int], tuple[int, Any]]
 # A caller's own allocator, to be used in place of CuPy's pool. It must keep a captured graph's memory for that graph.
 CALLERS_ALLOCATOR = contextvars.ContextVar[Allocator | None]("allocator", default=None)
-# A captured graph holds bare addresses of code and memory, and nothing tells when it is dropped.
+# Code and memory used by captured graphs are kept for good: a graph holds raw addresses, and gives no notice when it is
+# destroyed.
 _CAPTURED: dict[Any, dict[int, list[tuple[int, Any]]]] = {}
 
 
@@ -40,7 +41,7 @@ def is_capturing() -> bool:
 
 
 class _Handle(NamedTuple):
-    """A stream as the protocol that CUDA's Python libraries share."""
+    """A raw stream pointer, wrapped in the `__cuda_stream__` protocol of CUDA's Python libraries."""
 
     pointer: int
 
@@ -73,7 +74,11 @@ class Executable:
         self.poisons = False
 
     def _allocate(self, sizes: Sequence[int]) -> list[tuple[int, Any]]:
-        """Both allocators keep freed memory to its stream, so this is safe to drop once the launches are queued."""
+        """Allocate device memory.
+
+        Both allocators reuse freed memory only on the same stream, so the caller may drop it once the launches are
+        queued.
+        """
         if allocate := CALLERS_ALLOCATOR.get():
             return list(map(allocate, sizes))
         blocks = list(map(self._cupy.cuda.alloc, sizes))
@@ -110,7 +115,7 @@ class Executable:
         self._launch(False, addresses, memory)
 
     def run_unfolded(self, addresses: Sequence[int]) -> None:
-        """For constants whose changes cannot be noticed: they are folded anew, into scratch."""
+        """Run with the constants folded again into scratch, for constants whose changes cannot be detected."""
         if is_capturing():
             return self.run(addresses)
         memory = self._allocate(self._artifact.folded + self._artifact.scratch)
@@ -134,5 +139,8 @@ class Executable:
         return launch
 
     def for_timing(self, addresses: Sequence[int]) -> Callable[[], None]:
-        """A call that launches what `run` does outside a graph, even when captured. It must outlive that graph."""
+        """A call that launches the kernels without refolding the constants, even under capture.
+
+        It owns the scratch memory, so it must outlive any graph that captures it.
+        """
         return functools.partial(self._launch, False, addresses, self._folded + self._allocate(self._artifact.scratch))

@@ -14,7 +14,7 @@ def without_divisions(body: Body) -> Body:
 
 
 def _undivided(check: Expr) -> Expr:
-    """Every comparison of indices is `terms < constant`."""
+    """Rewrite `x // d < c` as `x < c * d`. It relies on every index comparison having the form `terms < constant`."""
     if isinstance(check, Call) and check.op == "lt" and check.args[0].dtype == INDEX:
         match terms_of(check.args[0])[0]:
             case [(Call(op="floordiv", args=(index, divisor)), 1)]:

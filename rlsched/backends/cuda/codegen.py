@@ -40,7 +40,7 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
     launches: list[Launch] = []
     usages: list[Usage] = []
     kernels = [_Kernel(without_divisions(body), target) for body in (*program.setup, *program.kernels)]
-    # All or none, since one dynamic array makes the compiler pad every kernel's static ones.
+    # All kernels use dynamic shared memory or none does: one dynamic array makes the compiler pad every static one.
     dynamic = any(kernel.shared_bytes > _STATIC_SHARED_BYTES for kernel in kernels)
     for n, kernel in enumerate(kernels):
         is_setup = n < len(program.setup)
@@ -59,7 +59,7 @@ class _Kernel(Writer):
         # Bounds count padded tails too. With a margin, no partial sum of an index overflows either.
         super().__init__("long long" if any(max(-n.lo, n.hi) >= 1 << 30 for n in indices) else "int")
         self.body = body
-        # The buffers that asynchronous copies fill. Without those, plain stores do the same job more slowly.
+        # The buffers that asynchronous copies fill. On a target without such copies, plain stores fill them.
         commits = [own.buffers for own in walk(body) if isinstance(own, Commit) and target.copies_asynchronously]
         self.copied = frozenset[str]().union(*commits)
         self._positions: dict[Kind, str] = {}
@@ -149,7 +149,7 @@ class _Kernel(Writer):
                     self.line(f"await_copies<{pending}>();")
                 case AllReduce():
                     self._all_reduce(statement)
-            self.known = {}  # The statement may have changed what they were computed from.
+            self.known = {}  # The statement may have overwritten memory that the known values were read from.
 
     def _branch(self, branch: If, keyword: str) -> None:
         with self.braces(f"{keyword} ({self.text(branch.condition)})"):
@@ -187,7 +187,7 @@ class _Kernel(Writer):
             self._assign(place.mask, self.element(place), self.bound(value))
 
     def _copy(self, place: Any, source: Any, nbytes: int) -> None:
-        """Both are loads. The copy starts at their elements, and writes zeros where the source is masked."""
+        """Emit an asynchronous copy between the elements that two loads name. A masked source gives zeros."""
         to, origin = (f"{self.names[own.buffer.name]} + ({self.text(own.indices[0])})" for own in (place, source))
         wanted = TRUE if source.mask is place.mask else source.mask
         self.line(f"copy_async<{nbytes}>({to}, {origin}, {self.text(place.mask)}, {self.text(wanted)});")

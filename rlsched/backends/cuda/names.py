@@ -9,7 +9,7 @@ _RESERVED = ("do", "if", "or")
 
 
 def short_name(var: Var) -> str:
-    """`k0` for the loop k.0, and `ij0` for `i_j.1.0` or a guest's `copy.i_j.0`."""
+    """`k0` for the loop k.0, and `ij0` for `i_j.1.0` or an attached stage's `copy.i_j.0`."""
     words = re.split(r"[._]", var.name)
     letters = "".join(dict.fromkeys(word for word in words if re.fullmatch("[a-z]", word)))
     number = re.search(r"[0-9]*$", var.name)
@@ -17,7 +17,7 @@ def short_name(var: Var) -> str:
 
 
 class Names:
-    """The identifiers in scope. None hides another, so a declaration needs no braces of its own."""
+    """The identifiers in scope. No name shadows another, so a declaration needs no braces of its own."""
 
     def __init__(self) -> None:
         self._current: dict[Var | str, str] = {}

@@ -17,7 +17,8 @@ from rlsched.targets import CpuTarget
 # one with AVX2. The cost model learns what they get wrong.
 _HERTZ = 3e9
 _FMA_LATENCY, _ISSUE_WIDTH = 4, 5
-_BYTES_PER_CYCLE = (100, 40)  # from L2, and from beyond it; more than the wires carry, as prefetching hides much
+# From L2, and from beyond it. Both exceed the real bandwidth, because prefetching hides much of the traffic.
+_BYTES_PER_CYCLE = (100, 40)
 FORK_CYCLES, _CALL_CYCLES = 5000, 3000
 LINE_BYTES, WAY_BYTES = 64, 4096
 
@@ -47,7 +48,7 @@ class RegisterTile(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """What the loops up to some depth touch: each stream's bytes, and how often the loops further out run them."""
+    """The bytes of each stream that the loops inside some depth touch, and how often the outer loops run them."""
 
     trips: float
     plain: list[float]
@@ -227,7 +228,7 @@ def _footprints(loops: tuple[Digit, ...], touched: list[Stream], sizes: dict[str
 
 
 def _traffic(trace: list[Footprint], touched: list[Stream], level: int, capacity: float, data_bytes: float) -> float:
-    """Bytes that miss a cache: all that the innermost loop that overflows it touches, once for each of its runs."""
+    """The bytes that miss a cache: the footprint of the innermost loop that overflows it, times that loop's runs."""
     trips, plain, _ = next((own for own in trace if sum(own.plain if level else own.crowded) > capacity), trace[-1])
     if data_bytes <= capacity:
         return 0.0

@@ -23,7 +23,7 @@ _SECTOR, _L1_BYTES, _L1_LATENCY = 32, 128 << 10, 40
 
 
 class Occupancy(NamedTuple):
-    """How one launch sits on the device."""
+    """How one launch occupies the device."""
 
     threads: int
     blocks: int
@@ -53,7 +53,7 @@ class Work(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """The first three count a thread's instructions, and the rest are for a warp."""
+    """Memory traffic. The first three fields count one thread's instructions, and the rest describe one warp."""
 
     loads: float
     shared_loads: float
@@ -124,14 +124,14 @@ def _requests(
         width = int(min(4, tile[along]))
     rows, length = footprint(stream, {**warp, along: warp.get(along, 1) * width} if along else warp)
     moved = rows * (length if shared else -(-length // _SECTOR) * _SECTOR)
-    # Shared rows take turns where they fall in the same banks, and global ones where they are in different lines.
+    # Rows are serialised where they share banks (shared memory) or lie in different cache lines (global memory).
     conflicts = rows * (math.gcd(128, pitch) if shared else min(128, pitch)) / 128 if pitch else 1
     # However many lanes share an address, a pass fills at most two registers of each.
     return elements / width, max(1, moved / 128, width / 2, conflicts), rows * length, moved
 
 
 def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
-    """What the stages that share a nest's rows have read by the time that it runs."""
+    """The buffers read by the stages that are attached outside the root's reduction loops and run before `nest`."""
     root = schedule.nests[nest.host] if nest.host else nest
     attached = [child for loop in root.loops if not loop.reduces for child in schedule.attached(loop)]
     earlier = itertools.takewhile(lambda child: child is not nest, attached)
@@ -139,7 +139,7 @@ def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
 
 
 def _overlapped(cycles: tuple[float, ...], exposed: float) -> float:
-    """The longest of several activities, and a share of the others."""
+    """The cycles of overlapping activities: the longest, plus the share `exposed` of the others."""
     return max(cycles) + exposed * (sum(cycles) - max(cycles))
 
 

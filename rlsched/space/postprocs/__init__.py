@@ -22,7 +22,7 @@ def postprocess(schedule: Schedule, target: Target, custom: Sequence[Postprocess
     """The custom postprocessors see a finished schedule, and the verifier sees what they return."""
     for finish in _FINISHERS[target.kind]:
         schedule = finish(schedule, target)
-    # The root annotations are spent, and without them equal programs compare equal.
+    # The root annotations have been applied. Removing them makes equal programs compare equal.
     for key, _ in schedule.notes:
         schedule = annotate(schedule, None, None, key, None)
     for postprocessor in custom:

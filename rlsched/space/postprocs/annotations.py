@@ -5,7 +5,7 @@ from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Loop, Nest, note
 from rlsched.schedule.tile import tile_cuts
 from rlsched.targets import Target
 
-# A stage with fewer points than this, and nothing inside it, is over before the threads have woken.
+# A stage with fewer points than this, and no attached stages, finishes before the other threads have woken.
 _SMALLEST_PARALLEL = 4096
 _LARGEST_FACTOR = 16
 
@@ -55,7 +55,7 @@ def apply_unroll(schedule: Schedule, target: Target) -> Schedule:
         room = budget
         for loop in nest.loops[tile:]:
             room //= -(-loop.extent // target.lanes) if loop.kind is VECTOR else loop.extent
-        # A short innermost loop goes whole even if it overshoots, as part of it would save nothing.
+        # Unroll a short innermost loop fully even if that exceeds the budget, since unrolling part of it saves nothing.
         if run < tile and 2 <= room < nest.loops[tile - 1].extent < 2 * min(room, _LARGEST_FACTOR // 2):
             room = nest.loops[tile - 1].extent
         for loop in reversed(nest.loops[run:tile]):

@@ -1,4 +1,4 @@
-"""The postprocessors that settle a schedule's GPU threads, real and virtual."""
+"""The postprocessors that finish a schedule's GPU threads: placing virtual ones, and binding unbound stages."""
 
 from rlsched.ir.buffer import SHARED
 from rlsched.schedule import Schedule, bind, fuse, reorder, split

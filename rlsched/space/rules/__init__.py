@@ -20,9 +20,9 @@ _CROSS_THREAD = CrossThreadReduction((4, 8, 16, 32, 64, 128, 256, 512, 1024), na
 
 
 def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
-    """One after another, each of these visits every stage, consumers first.
+    """The rules to apply, in order. Each visits every stage, consumers first.
 
-    Custom rules see each stage once the graph is settled. The first to change the schedule has that stage to itself.
+    Custom rules see each stage after inlining and fusion. Once one changes the schedule, the rest skip that stage.
     A `CrossThreadReduction` among them takes the place of the built-in one.
     """
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
@@ -37,14 +37,15 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
                 if not isinstance(changed, Schedule):
                     raise Error(f"the rule {rule} returned {changed!r}; return the schedule, changed or not")
                 return changed
-        if schedule.nests[stage].host is not None:  # A consumer's rule has placed it, and so sees to its loops.
+        # A consumer's rule attached this stage, and has scheduled its loops.
+        if schedule.nests[stage].host is not None:
             return schedule
         if target.kind == "cuda":
             return tile_for_cuda(schedule if is_replaced else _CROSS_THREAD(schedule, stage, choose), stage, choose)
         return tile_for_cpu(choose_location(schedule, stage, choose), stage, choose)
 
     common: list[Rule] = [inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
-    # On a GPU an elementwise stage waits until last, as a reduction that joins it decides its threads.
+    # On a GPU, elementwise stages are bound last, because a reduction attached to one decides its threads.
     return (
         [*common, annotate_cpu]
         if target.kind == "cpu"

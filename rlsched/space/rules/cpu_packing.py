@@ -57,7 +57,7 @@ def pack_inputs(schedule: Schedule, stage: str, work: str, places: Places, choos
             nests = {**schedule.nests, copy: tiled}
             schedule = Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
         else:
-            # Its values are broadcast one by one, so only the rows' distance matters: keep it off a power of two.
+            # The copy's values are broadcast one by one, so only its row stride matters: pad it off a power of two.
             schedule = transform_layout(schedule, copy, [(dim, 1) for dim in range(len(read.dims))], target.lanes)
             schedule = vectorize_rows(schedule, copy, target)
     return schedule
@@ -79,7 +79,10 @@ def _packing(read: Access, nest: Nest, places: Places) -> Packing:
 
 @functools.lru_cache(maxsize=512)
 def _tiled_copy(workload: Workload, nest: Nest, packing: Packing, target: CpuTarget) -> tuple[Nest, tuple[Step, ...]]:
-    """Most of a workload's schedules tile a copy in one of a few ways, and that touches no other nest."""
+    """The copy's tiled nest and trace steps.
+
+    They are cached: most of a workload's schedules tile a copy in one of a few ways, and that touches no other nest.
+    """
     name = nest.stage.name
     alone = _copy_in_tiles(Schedule(workload, Dataflow((nest.stage,)), {name: nest}, (), ()), name, packing, target)
     return alone.nests[name], alone.trace

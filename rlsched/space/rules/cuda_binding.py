@@ -1,4 +1,4 @@
-"""The GPU rule for a stage that no other has taken, and what the GPU rules have in common."""
+"""The GPU rule for stages that no other rule has scheduled, and helpers that the GPU rules share."""
 
 import math
 

@@ -18,7 +18,7 @@ from rlsched.space.postprocs.cuda_usage import vector_widths
 from rlsched.space.rules.cuda_binding import fuse_and_bind, is_untouched, powers_of_two, reads_along_rows
 from rlsched.targets import CudaTarget
 
-# Loads that a thread issues together. A row that takes no more is unrolled whole, and so stays in registers.
+# The loads that a thread issues together. A row that needs no more is fully unrolled, and so stays in registers.
 _IN_FLIGHT = 8
 
 
@@ -87,7 +87,8 @@ class CrossThreadReduction:
     ) -> tuple[Schedule, int]:
         """Give a row of threads to each point of the consumer's leading loops. Also returns the vector width."""
         stage, count = host.stage.name, len(host.loops)
-        # Loops of extent 1 stand in for rows or columns that the consumer lacks. Two, once fused, widen no region.
+        # Add loops of extent 1 for rows or columns that the consumer lacks. Columns get two, so that fusing them widens
+        # no region.
         if leading == 0:
             schedule, leading, count = split(schedule, stage, host.loops[0].name, (1, None)), 1, count + 1
         elif leading == count:
@@ -114,7 +115,7 @@ def _is_narrow(work: Stage) -> bool:
 
 
 def _pays(work: Stage, target: CudaTarget) -> bool:
-    """Whether a row of threads would read neighbours, or the outputs alone would leave the device idle."""
+    """Cross-thread reduction helps if it coalesces the reads, or if the outputs are too few to fill the device."""
     outputs, length = _sizes(work)
     if length < 8 or outputs < target.max_threads:
         return length >= 8
@@ -122,7 +123,7 @@ def _pays(work: Stage, target: CudaTarget) -> bool:
 
 
 def _host(schedule: Schedule, nest: Nest) -> Nest | None:
-    """The root stage that holds the reduction's last consumer, if that could take the reduction in."""
+    """The root stage around the reduction's last consumer, if the reduction could be attached to it."""
     work, consumers = nest.stage, schedule.flow.consumers[nest.stage.name]
     if not consumers or len(work.outputs) > 1:
         return None
@@ -153,7 +154,7 @@ def _position(schedule: Schedule, nest: Nest, host: Nest) -> int:
         return 0
     sizes, rows = region_sizes(schedule.flow, nest.stage, host, depth, SHARED), threads.get(Kind.THREAD_Y, 1)
     runs = math.prod([loop.extent for loop in host.loops[:depth] if loop.kind not in THREADS])
-    is_computed_once = runs * rows < 2 * nest.stage.outputs[0].size  # A tail adds less than as many again.
+    is_computed_once = runs * rows < 2 * nest.stage.outputs[0].size  # A tail may add work, but less than doubles it.
     return depth if is_computed_once and math.prod(sizes) == max(sizes, default=1) == rows else 0
 
 
@@ -170,7 +171,7 @@ def _join(schedule: Schedule, nest: Nest, host: Nest, width: int, target: CudaTa
 
 
 def _units_first(schedule: Schedule, stage: str, start: int, end: int) -> tuple[Schedule, list[str], int]:
-    """Move those of some loops that have extent 1 outermost. Also returns their names, and the last one's extent."""
+    """Among `loops[start:end]`, move those of extent 1 outermost. Also returns the names, and the last one's extent."""
     loops = sorted(schedule.nests[stage].loops[start:end], key=lambda loop: loop.extent > 1)
     names = [loop.name for loop in loops]
     return reorder(schedule, stage, names) if len(names) > 1 else schedule, names, loops[-1].extent
@@ -182,7 +183,7 @@ def _bind_rows(schedule: Schedule, stage: str, names: list[str], rows: int) -> S
 
 
 def _spread(schedule: Schedule, stage: str, names: list[str], threads: int, width: int, target: CudaTarget) -> Schedule:
-    """Deal the innermost loops out to thread.x, up to `width` neighbours at a time."""
+    """Distribute the innermost loops over thread.x, up to `width` adjacent elements at a time."""
     nest, (*rest, last) = schedule.nests[stage], names
     width = math.gcd(width, nest.loops[-1].extent, vector_widths(nest.stage, target)[-1])
     fused = "_".join([*rest, f"{last}.0"])

@@ -33,7 +33,7 @@ from rlsched.targets import CudaTarget
 # Double buffering holds a thread's share of the next tiles in registers, and any more than this would spill.
 _MAX_PREFETCHED = 128
 _DEEPEST_PIPELINE = 4
-_CHEAP = 8  # multiply-adds, of a stage that may be computed again by each block that reads it
+_CHEAP = 8  # In multiply-adds: a stage this cheap may be recomputed by each block that reads it.
 
 
 def _tile_dim(work: Stage, read: Access) -> int:
@@ -127,7 +127,7 @@ def _fetch(
 
 
 def _deal(schedule: Schedule, stage: str, loops: Sequence[str], block: Sequence[int], width: int) -> Schedule:
-    """Deal a stage's innermost loops out to a block's threads, `width` neighbours at a time."""
+    """Distribute a stage's innermost loops over a block's threads, `width` adjacent elements at a time."""
     *rest, last = loops
     fused, axes = "_".join([*rest, f"{last}.0"]), ["thread.y", "thread.x"] if block[1] > 1 else ["thread.x"]
     schedule = fuse(split(schedule, stage, last, (None, width)), stage, [*rest, f"{last}.0"])
