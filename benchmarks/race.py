@@ -34,7 +34,7 @@ PEERS = ("eager", "inductor", "onnx", "tvm")
 PAUSE = 0.12
 
 
-def rivals(
+def peers_of(
     name: str, function: Function, inputs: list[torch.Tensor], constants: tuple[int, ...], options: argparse.Namespace
 ) -> tuple[dict[str, peers.Call], dict[str, float]]:
     """Each peer's call, and the seconds that it took to tune or compile."""
@@ -62,7 +62,7 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
     calls, tuning = {"rlsched": functools.partial(kernel, *inputs)}, {"rlsched": kernel.report["tune_seconds"]}
     if found := eager(spec, inputs):
         function, operands = found
-        others, seconds = rivals(name, function, operands, tuple(workload.constants), options)
+        others, seconds = peers_of(name, function, operands, tuple(workload.constants), options)
         calls, tuning = calls | others, tuning | seconds
         expected, flops = function(*(x.double() for x in operands)), operations(function, operands)
     else:

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,6 +35,19 @@ def model_from(name: str) -> tuple[Callable[..., Any], Sequence[Any] | Mapping[s
     raise Error(f"{name} must return (model, inputs), where the inputs are a tuple or a dict")
 
 
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """So that nothing that the user's code, its libraries or its child processes print can spoil the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def model(
     name: Annotated[str, typer.Argument(help="module:name of a function that returns (model, inputs).")],
     trials: Annotated[int, typer.Option(help="The most kernels to measure for each workload; 0 times none.")] = 16,
@@ -49,23 +63,24 @@ def model(
 
     options: dict[str, Any] = {"trials": trials, "seconds": seconds, "policy": policy, "target": target}
     Options.of(options)
-    # What the user's code prints must not spoil the JSON.
-    with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+    with _printing_to_stderr() if as_json else contextlib.nullcontext():
         eager, inputs = model_from(name)
         fast = torch.compile(eager, backend=backend, options=options)
 
         def timed(function: Callable[..., Any]) -> float:
             start = time.perf_counter()
-            with torch.no_grad():
-                function(**inputs) if isinstance(inputs, Mapping) else function(*inputs)
+            try:
+                with torch.no_grad():
+                    function(**inputs) if isinstance(inputs, Mapping) else function(*inputs)
+            except Exception as error:
+                if function is fast and isinstance(error, Error):
+                    raise
+                raise Error(f"the model from {name} fails on its inputs ({error!r}); check that it runs") from error
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             return time.perf_counter() - start
 
-        try:
-            timed(eager)
-        except Exception as error:
-            raise Error(f"the model from {name} fails on its inputs ({error!r}); check that it runs") from error
+        timed(eager)
         first, rounds = timed(fast), list[tuple[float, float]]()
         while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _TIMING_SECONDS):
             rounds.append((timed(eager), timed(fast)))

@@ -164,16 +164,16 @@ def _shares(session: Session, anchor: Artifact, kernels: Sequence[Artifact]) -> 
 
 
 def _speeds(
-    session: Session, rivals: Sequence[Artifact], kernels: Sequence[Artifact], brief: bool = False
+    session: Session, baselines: Sequence[Artifact], kernels: Sequence[Artifact], brief: bool = False
 ) -> dict[str, float]:
     """Each kernel's speed relative to the fastest of `baselines`, timed in the same rounds."""
     found: dict[str, float] = {}
     # Noise in the baselines' times shifts a whole group, so every group takes some of each method's kernels.
     for first in range(groups := -(-len(kernels) // _SIDE_BY_SIDE)):
-        group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *rivals)}
+        group = {kernel.digest: kernel for kernel in (*kernels[first::groups], *baselines)}
         timings = [_times(session, list(group.values()), brief) for _ in range(1 if brief else _TIMINGS)]
         seconds = dict(zip(group, np.exp(np.log(timings).mean(0)).tolist(), strict=True))
-        best = min(seconds[rival.digest] for rival in rivals)
+        best = min(seconds[baseline.digest] for baseline in baselines)
         found |= {kernel.digest: best / seconds[kernel.digest] for kernel in kernels[first::groups]}
     return found
 

@@ -186,6 +186,8 @@ class Tracer(TorchDispatchMode):
             raise Error(_READS_VALUES.format("an if, a while or item()"))
         if name == "lift_fresh":
             return self._literal(args[0])
+        if name == "one_hot":
+            raise Error("one_hot must raise on a class that is out of range; write x[..., None] == torch.arange(n)")
         if "dropout" in name and args[1] and args[2]:
             raise aten.in_training(name)
         args, kwargs = tree_map_only(torch.Tensor, self.proxy, (args, kwargs or {}))

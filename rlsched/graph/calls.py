@@ -56,6 +56,7 @@ class Model:
         self._remedies: dict[str, str] = {}
         self._warned: set[str] = set()
         self._why_mostly_left: str | None = None
+        self._is_judged = False
 
     def make_latest(self) -> None:
         _latest[:] = [self.report]
@@ -111,7 +112,7 @@ class Model:
             self.count(_NO_GRAPH, None, (), ())
         if call.modules is not None:
             self._why_mostly_left = self._survey(call)
-        if self._warned:
+        if self._is_judged:
             return
         # Losing to PyTorch is what the comparison is for, so that is said only of a model that stays in use.
         reason = None if self._why_mostly_left == LOST_TO_PYTORCH else self._why_mostly_left
@@ -119,7 +120,8 @@ class Model:
             # Each summary stands for a call that was recorded, which only happens once.
             is_missing = report.missed.total() - len(self._summaries) > report.served
             reason = self._remedies[report.missed.most_common(1)[0][0]] if is_missing else self._why_mostly_left
-        if reason:
+        self._is_judged = bool(reason)
+        if reason and not any(said.partition(";")[0] in reason for said in self._warned):
             self.warn("most of this model", f"{reason}. rlsched.report(model) has the details")
 
     def _survey(self, call: _Call) -> str | None:
@@ -202,9 +204,13 @@ def report(model: Any = None) -> Report:
 def _models_of(item: Any) -> list[Model]:
     """That of a compiled function, or those of a module's compiled methods."""
     found = []
-    for own in vars(item).values() if isinstance(item, nn.Module) else [item]:
+    for own in [*vars(item).values(), type(item).forward] if isinstance(item, nn.Module) else [item]:
         function = own.__func__ if inspect.ismethod(own) else own
-        if inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper":
+        if inspect.isfunction(function) and _is_compiled(function := inspect.unwrap(function, stop=_is_compiled)):
             cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             found.append(getattr(cells["self"].cell_contents, "rlsched", None))
     return list(filter(None, found))
+
+
+def _is_compiled(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper"

@@ -135,7 +135,7 @@ def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifac
     is_late = time.monotonic() > deadline
     if is_late and not task.session.best():
         raise Error(_NO_TIME)
-    if trials and not is_late and math.isfinite(task.hope):
+    if trials and not is_late and math.isfinite(task.expected_gain):
         return task.session.winner(deadline=deadline)[1:]
     if trials and not task.session.ranked() and task.session.trials:
         raise task.session.no_kernel()

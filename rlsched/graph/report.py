@@ -1,9 +1,13 @@
 """What the back end did with a model."""
 
 import collections
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.table import Column, Table
 
 from rlsched.graph.fusion import Group
 from rlsched.graph.kernels import Entry
@@ -11,7 +15,11 @@ from rlsched.graph.tape import Tape, Value
 from rlsched.tuning.progress import duration
 
 LOST_TO_PYTORCH = "its kernels were slower than PyTorch's operators, or ran out of time; raise trials or seconds"
-# They read a few rows of a table, so its size says nothing of their work.
+_NEVER_CALLED = (
+    "the compiled model has not been called. A method such as generate calls the uncompiled forward; for that, write "
+    'model.forward = torch.compile(model.forward, backend="rlsched")'
+)
+# These operators read a few rows of a table, so its size says nothing of their work.
 _LOOKUPS = ("embedding", "embedding_bag", "index", "index_select", "gather")
 _FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
@@ -93,14 +101,20 @@ class Report:
         left = [{"operator": name, "reason": why, "count": count} for (name, why), count in self.left.most_common()]
         return vars(self) | {"rows": [row._asdict() for row in self.rows], "left": left, "missed": dict(self.missed)}
 
+    def _table(self) -> list[str]:
+        figures = [Column(title, justify="right") for title in ("count", "PyTorch", "kernel")]
+        table = Table("workload", *figures, "", box=None, pad_edge=False)
+        for name, calls, before, after, reason in self.rows:
+            times = ["not timed" if seconds is None else duration(seconds) for seconds in (before, after)]
+            table.add_row(name, str(calls), *times, reason and f"left to PyTorch: {reason}")
+        text = io.StringIO()
+        Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        return [line.rstrip() for line in text.getvalue().splitlines()]
+
     def __str__(self) -> str:
-        width = max([len("workload"), *(len(row.workload) for row in self.rows)])
-        lines = [f"{'workload':{width}}  count     PyTorch      kernel"] if self.rows else []
-        for name, calls, *times, reason in self.rows:
-            shown = "".join(
-                f"{duration(seconds) if isinstance(seconds, float) else 'not timed':>12}" for seconds in times
-            )
-            lines.append(f"{name:{width}}  {calls:5}{shown}" + (f"  left to PyTorch: {reason}" if reason else ""))
+        if not (self.served or self.missed):
+            return _NEVER_CALLED
+        lines = self._table() if self.rows else []
         lines += [f"left to PyTorch: {count} x {name}, as {why}" for (name, why), count in self.left.most_common()]
         lines += [f"in no graph, so unused or run by PyTorch: {', '.join(self.outside)}"] * bool(self.outside)
         if self.compared:

@@ -26,7 +26,7 @@ class Task:
     history: list[float] = field(default_factory=list)
     is_spent: bool = False
 
-    def play(self, trials: int, deadline: float, progress: Callable[[], None]) -> None:
+    def tune_round(self, trials: int, deadline: float, progress: Callable[[], None]) -> None:
         """One round, which ends at `trials` in all if not before."""
         session = self.session
         goal = min(trials, len(session.trials) + max(4, session.builder.workers))
@@ -39,7 +39,7 @@ class Task:
         return self.count * self.history[-1] if self.history else 0.0
 
     @property
-    def hope(self) -> float:
+    def expected_gain(self) -> float:
         """The model's seconds that one more round may save: from its recent gains, and from how few it has had."""
         if not (history := self.history):
             return -math.inf
@@ -48,13 +48,15 @@ class Task:
 
 
 def schedule(tasks: Sequence[Task], trials: int, deadline: float, progress: Callable[[], None]) -> None:
-    """A round for each, the largest first. Then always one for the most hopeful, up to `trials` for each."""
+    """A round for each, the largest first. Then always one for the largest expected gain, up to `trials` for each."""
     for task in sorted(tasks, key=lambda task: -task.count * task.session.workload.points):
         if time.monotonic() < deadline:
-            task.play(trials, deadline, progress)
+            task.tune_round(trials, deadline, progress)
     while time.monotonic() < deadline:
         least = _NEGLIGIBLE * sum(task.seconds for task in tasks)
         if not (waiting := [t for t in tasks if not t.is_spent and (t.seconds >= least or not t.history)]):
             return
         # With no deadline the order changes nothing, and staying with a task keeps its reference result at hand.
-        (waiting[0] if deadline == math.inf else max(waiting, key=lambda t: t.hope)).play(trials, deadline, progress)
+        (waiting[0] if deadline == math.inf else max(waiting, key=lambda t: t.expected_gain)).tune_round(
+            trials, deadline, progress
+        )

@@ -65,7 +65,7 @@ def _leaves(thing: Any) -> Iterator[Any]:
 class _Actor:
     """The coordinator's record of one node service. One with no `workers` only times kernels, on a GPU."""
 
-    actor: Any
+    handle: Any
     workers: int
     may_time: bool = True
     is_busy: bool = False
@@ -82,8 +82,8 @@ class Cluster:
         building = dict(zip(("timeout", "build", "export"), (builder.timeout, *builder.hooks), strict=True))
         names = ("timeout", "flush_cache", "allocate", "evaluate", "cleanup")
         running = dict(zip(names, (runner.timeout, runner.flush_cache, *runner.hooks), strict=True))
-        self.seats, self._free = _reserve(service, _with_users_code(building, running)), threading.Condition()
-        self.threads = ThreadPoolExecutor(len(self.seats))
+        self.actors, self._free = _reserve(service, _with_users_code(building, running)), threading.Condition()
+        self.threads = ThreadPoolExecutor(len(self.actors))
         self.builder, self.runner = _Builder(self, building), _Runner(self, running)
 
     def resolve(self, name: str | Target) -> Target:
@@ -91,8 +91,8 @@ class Cluster:
         if isinstance(name, Target):
             return name
         if name.strip().lower() == "auto":
-            name = "cpu" if all(seat.workers for seat in self.seats) else "cuda"
-        found = collections.Counter(own for seat in list(self.seats) if (own := self._device(seat, name)))
+            name = "cpu" if all(actor.workers for actor in self.actors) else "cuda"
+        found = collections.Counter(own for actor in list(self.actors) if (own := self._device(actor, name)))
         if not found:
             targets.resolve(name)  # It explains a mistyped name.
             raise Error(f"no node of the cluster can run {name}; choose another target")
@@ -101,60 +101,60 @@ class Cluster:
                 return here
         return found.most_common(1)[0][0]
 
-    def _device(self, seat: _Actor, name: str) -> Target | None:
-        if seat.may_time and name not in seat.devices:
+    def _device(self, actor: _Actor, name: str) -> Target | None:
+        if actor.may_time and name not in actor.devices:
             with contextlib.suppress(*_LOST):
-                seat.devices[name] = ray.get(seat.actor.resolve.remote(name))
-        device = seat.devices.get(name)
+                actor.devices[name] = ray.get(actor.handle.resolve.remote(name))
+        device = actor.devices.get(name)
         # A GPU's service never times CPU kernels: it shares its node's cores with the service that builds.
-        return device if device and (device.kind == "cpu") == bool(seat.workers) else None
+        return device if device and (device.kind == "cpu") == bool(actor.workers) else None
 
     def timers(self, target: Target) -> list[_Actor]:
-        return [seat for seat in list(self.seats) if self._device(seat, str(target)) == target]
+        return [actor for actor in list(self.actors) if self._device(actor, str(target)) == target]
 
-    def ask(self, seats: Sequence[_Actor], tool: str, method: str, *arguments: Any) -> Any:
-        """Call a method on whichever of `services` is free first, and retry on another if its node is lost."""
+    def ask(self, actors: Sequence[_Actor], tool: str, method: str, *arguments: Any) -> Any:
+        """Call a method on whichever of `actors` is free first, and retry on another if its node is lost."""
         request = _with_users_code(*arguments)
         while True:
             with self._free:
-                while not (seat := next((s for s in seats if s in self.seats and not s.is_busy), None)):
-                    if not any(own in self.seats for own in seats):
+                while not (actor := next((s for s in actors if s in self.actors and not s.is_busy), None)):
+                    if not any(own in self.actors for own in actors):
                         raise Error(f"no node is left for the {tool}; finished trials are stored, so run it again")
                     self._free.wait()
-                seat.is_busy = True
+                actor.is_busy = True
             try:
-                if isinstance(answer := ray.get(seat.actor.call.remote(tool, method, request)), Error):
+                if isinstance(answer := ray.get(actor.handle.call.remote(tool, method, request)), Error):
                     raise answer
                 return answer
             except _LOST:
-                self.seats.remove(seat)
-                ray.kill(seat.actor)  # The actor may be alive and merely unreachable.
+                self.actors.remove(actor)
+                ray.kill(actor.handle)  # The actor may be alive and merely unreachable.
             except ray.exceptions.RayTaskError as error:
                 raise Error(f"a node failed with {error.cause!r}; install there what your hooks import") from error
             finally:
                 with self._free:
-                    seat.is_busy = False
+                    actor.is_busy = False
                     self._free.notify_all()
 
     def close(self) -> None:
-        for seat in list(self.seats):
-            ray.kill(seat.actor)
+        for actor in list(self.actors):
+            ray.kill(actor.handle)
         self.threads.shutdown(cancel_futures=True)
 
 
 def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
     """Start services on each node: one with all its CPUs, and one for each GPU. Nodes in use are left out."""
-    seats = []
+    actors = []
     for node in (node for node in ray.nodes() if node["Alive"]):
         cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for own_cpus, own_gpus in [(cpus, 0)] * bool(cpus) + [(0, 1)] * gpus:
-            actor = ray.remote(service).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
-            seats.append(_Actor(actor.remote(options, max(1, own_cpus)), own_cpus))
-    greetings = [seat.actor.start.remote() for seat in seats]
+            remote = ray.remote(service).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
+            actors.append(_Actor(remote.remote(options, max(1, own_cpus)), own_cpus))
+    greetings = [actor.handle.start.remote() for actor in actors]
     ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
     ready, claimed, cause = [], collections.defaultdict[str, set[int]](set), "it has no CPUs"
-    for seat, greeting in zip(seats, greetings, strict=True):
+    for actor, greeting in zip(actors, greetings, strict=True):
         try:
             version, machine, cores = ray.get(greeting, timeout=0.1)
             if version != CODEGEN_VERSIONS:
@@ -163,23 +163,23 @@ def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
             is_taken = isinstance(error, ray.exceptions.GetTimeoutError)
             cause = "other jobs hold its CPUs" if is_taken else str(error).strip().splitlines()[-1]
             print(f"rlsched leaves out a node of the cluster: {cause}", file=sys.stderr)
-            ray.kill(seat.actor)
+            ray.kill(actor.handle)
             continue
-        if seat.workers:  # Two nodes may be on one machine's cores.
-            seat.may_time = claimed[machine].isdisjoint(cores)
+        if actor.workers:  # Two nodes may be on one machine's cores.
+            actor.may_time = claimed[machine].isdisjoint(cores)
             claimed[machine] |= cores
-        ready.append(seat)
-    if not any(seat.workers for seat in ready):
-        for seat in ready:
-            ray.kill(seat.actor)
+        ready.append(actor)
+    if not any(actor.workers for actor in ready):
+        for actor in ready:
+            ray.kill(actor.handle)
         raise Error(f"no node of the cluster can build ({cause}); each needs this version of rlsched, and free CPUs")
     return ready
 
 
 class _Builder(Builder):
     def __init__(self, cluster: Cluster, options: dict[str, Any]) -> None:
-        self._cluster, self._seats = cluster, [seat for seat in cluster.seats if seat.workers]
-        super().__init__(workers=sum(seat.workers for seat in self._seats), **options)
+        self._cluster, self._actors = cluster, [actor for actor in cluster.actors if actor.workers]
+        super().__init__(workers=sum(actor.workers for actor in self._actors), **options)
 
     def warm_up(self, count: int) -> None:
         pass
@@ -193,9 +193,9 @@ class _Builder(Builder):
     ) -> list[Artifact | Failure]:
         def part(start: int) -> list[Artifact | Failure]:
             own, sent = list(schedules[start : start + size]), constants if self.hooks[0] else None
-            return self._cluster.ask(self._seats, "builder", "build", own, target, passes, sent)
+            return self._cluster.ask(self._actors, "builder", "build", own, target, passes, sent)
 
-        size = max(1, min(math.ceil(len(schedules) / len(self._seats)), max(seat.workers for seat in self._seats)))
+        size = max(1, min(math.ceil(len(schedules) / len(self._actors)), max(actor.workers for actor in self._actors)))
         return [built for own in self._cluster.threads.map(part, range(0, len(schedules), size)) for built in own]
 
 

@@ -57,8 +57,11 @@ def test_models_of_one_class_keep_their_own_weights_and_free_them(planned):
 @torch.no_grad()
 def test_threads_share_a_model():
     fast, inputs = check(model := network(), lambda: batch(64)), [torch.randn(64, 8) for _ in range(200)]
+    before = rlsched.report(fast).missed.total()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(torch.no_grad()(fast), inputs)), list(map(model, inputs)))
+    report = rlsched.report(fast)
+    assert report.served >= 100 and report.missed.total() == before
 
 
 @torch.no_grad()

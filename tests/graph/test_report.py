@@ -24,7 +24,7 @@ def said(function, *calls):
 
 def test_each_model_counts_its_own_calls_although_they_share_a_graph():
     first, second, x = compiled(model := nn.Linear(8, 32)), compiled(nn.Linear(8, 32)), torch.randn(6, 8)
-    assert rlsched.report(first).served == 0
+    assert "model.forward = torch.compile" in str(rlsched.report(first))
     assert not said(first, x, x, x) + said(second, x)
     twin = copy.deepcopy(first)
     assert not said(twin, x, x)
@@ -42,6 +42,20 @@ def test_shapes_that_keep_changing_are_counted_and_said_once():
     assert "most of this model" in message and "pad the inputs" in message
     report = rlsched.report(fast)
     assert (report.served, report.missed["its shape had not come often enough to be compiled"]) == (0, 39)
+
+
+def test_an_earlier_warning_does_not_hide_that_most_calls_are_missed():
+    layer = nn.Linear(8, 32)
+    first, second = said(compiled(lambda x: layer(x).double().exp()), *(torch.randn(n, 8) for n in range(6, 46)))
+    assert "float64" in first and "pad the inputs" in second
+
+
+def test_the_report_is_found_through_decorators():
+    class Decorated(nn.Linear):
+        forward = torch.no_grad()(compiled(lambda self, x: x @ self.weight.T))
+
+    assert not said(model := Decorated(8, 32), *torch.randn(3, 6, 8))
+    assert [rlsched.report(own).served for own in (model, model.forward)] == [2, 2]
 
 
 def test_a_model_of_which_torch_makes_no_graph():
@@ -83,16 +97,17 @@ def test_a_part_that_the_compiled_forward_never_calls_is_named():
     assert (report.served, len(report.rows), report.outside) == (3, 3, [])
 
 
-def test_the_model_command(tmp_path, monkeypatch, capsys):
+def test_the_model_command(tmp_path, monkeypatch, capfd):
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(arguments)
-        return stop.value.code, *capsys.readouterr()
+        return stop.value.code, *capfd.readouterr()
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_models.py").write_text(
-        "import torch\n"
-        "make = lambda: print('loading') or (torch.nn.Linear(8, 32), {'input': torch.randn(6, 8)})\n"
+        "import os, torch\n"
+        "once = lambda: (lambda x, left=[1]: x * left.pop(), torch.randn(6, 8))\n"
+        "make = lambda: print(os.system('echo loading')) or (torch.nn.Linear(8, 32), {'input': torch.randn(6, 8)})\n"
         "misfit = lambda: (torch.nn.Linear(8, 32), torch.randn(6, 9))\n"
         "alone = lambda: torch.nn.Linear(8, 32)\n"
     )
@@ -102,6 +117,7 @@ def test_the_model_command(tmp_path, monkeypatch, capsys):
     assert "calls of graphs ran in kernels" in run("model", "my_models:make", "--trials", "0")[1]
     for arguments, message in [
         (["my_models:misfit"], "fails on its inputs"),
+        (["my_models:once"], "fails on its inputs"),
         (["my_models:alone"], "must return (model, inputs)"),
         (["my_models:torch"], "give a function of no arguments"),
         (["my_models:make", "--trials", "-1"], "give a whole number"),

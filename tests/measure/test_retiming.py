@@ -68,7 +68,7 @@ def test_drift_between_batches_is_taken_out(slowness):
     assert times(machine, 9, 11, 10, 60) == pytest.approx([9, 11, 10, 60])
 
 
-def test_a_failed_playoff_leaves_the_rough_times():
+def test_a_failed_retiming_leaves_the_rough_times():
     machine = Machine()
     times(machine, 10, 12)
     machine.slowness, machine.failure = 1.5, Failure("run crash", "")

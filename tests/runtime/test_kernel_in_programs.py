@@ -93,9 +93,38 @@ def test_a_closure_that_now_names_another_module_keeps_its_own(x):
     kernel = packing(lambda x: layer(x), (x,))
     layer = nn.Linear(8, 32)
     close(kernel(x), first(x))
-    first.eval()
-    with pytest.raises(Error, match="has changed since it was tuned"):
+    first.weight = nn.Parameter(torch.randn(32, 8), requires_grad=False)
+    close(kernel(x), first(x))
+
+
+def test_kernels_made_in_a_loop_stay_distinct(x):
+    kernels = []
+    for scale in (2, 3):
+        kernels.append(tuned(lambda x: x * scale, x))  # noqa: B023
+    for scale, kernel in zip((2, 3), kernels, strict=True):
+        close(kernel(x), x * scale)
+
+
+def test_a_deep_copy_follows_the_copy_of_a_module_that_a_closure_holds(x):
+    layer = nn.Linear(8, 32).requires_grad_(False)
+    kernel = packing(lambda x: layer(x), (x,))
+    twin, copied = copy.deepcopy((layer, kernel))
+    twin.weight = nn.Parameter(torch.randn(32, 8), requires_grad=False)
+    close(copied(x), twin(x))
+    close(kernel(x), layer(x))
+
+
+def test_a_module_that_changes_its_class_is_noticed(x):
+    kernel = tuned(module := Scaled(), x)
+    module.__class__ = type("Negated", (Scaled,), {"forward": lambda self, x: -self.layer(x)})
+    with pytest.raises(Error, match="has changed"):
         kernel(x)
+
+
+def test_a_watched_weight_can_be_resized(x):
+    kernel = packing(lambda x, w: x @ w, (x, w := torch.randn(8, 32)), constants=(1,))
+    kernel(x, w)
+    assert w.resize_(64, 32).fill_(1).sum() == 64 * 32
 
 
 def through_torch_save(item):

@@ -4,6 +4,7 @@ import collections
 import copy
 import ctypes
 import dataclasses
+import functools
 import itertools
 import sys
 import types
@@ -275,3 +276,48 @@ def test_a_refusal_names_the_operator_and_the_cause_once(fn, operator, cause):
     with pytest.raises(Error) as refusal:
         tune(fn)
     assert str(refusal.value).count(operator) == str(refusal.value).count(cause) == 1
+
+
+class Slotted:
+    __slots__ = ("h",)
+
+
+def kept_in_a_cell():
+    h = torch.zeros(4)
+
+    def step(x):
+        nonlocal h
+        h = h + x[0]
+        return x + h
+
+    return step, lambda: h
+
+
+def kept_in(holder):
+    holder.h = torch.zeros(4)
+
+    def step(x):
+        holder.h = holder.h + x[0]
+        return x + holder.h
+
+    return step, lambda: holder.h
+
+
+@pytest.mark.parametrize("make", [kept_in_a_cell, lambda: kept_in(Slotted()), lambda: kept_in(type("Kind", (), {}))])
+def test_state_outside_any_dict_is_refused_and_put_back(make):
+    step, state = make()
+    before = state()
+    with pytest.raises(Error, match=STATE):
+        tune(step)
+    assert state() is before and not before.any()
+
+
+def test_a_functions_cache_keeps_no_traced_tensor():
+    ramp = functools.cache(torch.arange)
+    tune(lambda x: x * ramp(4))
+    assert ramp(4).tolist() == [0, 1, 2, 3]
+
+
+def test_one_hot_is_refused_as_a_kernel_could_not_raise():
+    with pytest.raises(Error, match="one_hot must raise"):
+        tune(lambda x: F.one_hot(x, 4), torch.tensor([1, 3]))

@@ -50,7 +50,7 @@ def free_schedule(rng, workload, target):
         for names, most in (([placing], placings), (_SHAPING, 5), (_MARKING, 4), (_FINISHING, 2)):
             for _ in range(rng.randint(0, most)):
                 attempt(names, stage)
-        if placing == "reverse_compute_at":  # Guests, for the next stage to take over.
+        if placing == "reverse_compute_at":  # These attached stages are for the next stage to take over.
             for buffer in schedule.nests[stage].stage.inputs:
                 if buffer.name in schedule.nests and rng.random() < 0.5:
                     attempt(["compute_at"], buffer.name)
