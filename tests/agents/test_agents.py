@@ -239,9 +239,10 @@ class Contrary(Guide):
 
 
 def test_a_search_recovers_from_a_guide_that_is_sure_and_wrong():
-    workload, best = parse_spec("matmul:m=200,n=256,k=300"), []
+    workload, times = parse_spec("matmul:m=200,n=256,k=300"), []
     for guide in (Contrary(), Guide()):
         session = ImaginedSession(workload)
-        search(GuidedSearch(guide, 16), State.start(workload, TARGET), session, 16, np.random.default_rng(0))
-        best.append(session.ranked()[0].latency)
-    assert best[0] < 2 * best[1]
+        search(GuidedSearch(guide, 16), State.start(workload, TARGET), session, 32, np.random.default_rng(0))
+        times.append([record.latency for record in session.trials.values()])
+    misled, best = times[0], min(times[1])
+    assert misled[0] > 3 * best and min(misled) < 1.1 * best
