@@ -3,75 +3,107 @@
 import functools
 from collections.abc import Sequence
 from math import log2, prod
+from struct import Struct
 
 import numpy as np
 
-from rlsched.cost.analysis import SUMMARY_FEATURES, analysis_of
 from rlsched.cost.memory import digits, footprint, is_scratch, storages, streams
-from rlsched.envs.state import DECIDE, PRIMITIVE, STOP, Move, State, without_collection
+from rlsched.envs.context import CONTEXT, context_of
+from rlsched.envs.state import DECIDE, PRIMITIVE, STOP, Move, State
 from rlsched.ir.buffer import Buffer
+from rlsched.schedule import Schedule
 from rlsched.schedule.state import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest
-from rlsched.space.decisions import Topic
-from rlsched.space.free import Offer
-from rlsched.targets import CpuTarget
+from rlsched.space import Topic, facts
+from rlsched.space.free import describe
 
 TABLE = 48  # moves on one page
 BOUND = 16.0  # on every value's size
 
-# Columns of a move's row. The row of a masked move is zero.
-IS_STOP, IS_DECISION, IS_MUTATION, IS_PAGE, GAIN, SIZE, PLACE, DIRECTION, FIRST_TOPIC = range(9)
-FIRST_SUMMARY = FIRST_TOPIC + len(Topic)
-
-SHAPES = {
-    "tensors": (8, 7),
-    "loops": (24, 11),
-    "moves": (TABLE, FIRST_SUMMARY + SUMMARY_FEATURES),
-    "state": (SUMMARY_FEATURES + 3,),
+_OWN = ("is_stop", "is_decision", "is_mutation", "is_page", "size", "place", "direction")
+IS_STOP, IS_DECISION, IS_MUTATION, IS_PAGE, SIZE, PLACE, DIRECTION, FIRST_TOPIC = range(len(_OWN) + 1)
+_FACTS = [f"{group.__name__.lower()}.{name}" for group in facts.GROUPS for name in group._fields]
+# The names of the columns of "moves" and of "state". The row of a masked move is zero.
+MOVE_COLUMNS = (*_OWN, *(f"topic.{topic.name.lower()}" for topic in Topic), *_FACTS)
+STATE_COLUMNS = (*CONTEXT, "decided", "is_complete", "changes_left")
+# `struct` writes a few numbers into a row several times as fast as NumPy does.
+_ONE, _HEAD = Struct("f"), Struct(f"{len(_OWN)}f")
+_PACKERS = {
+    group: (
+        4 * MOVE_COLUMNS.index(f"{group.__name__.lower()}.{group._fields[0]}"),
+        Struct(f"{len(group._fields)}f").pack_into,
+    )
+    for group in facts.GROUPS
 }
+
+SHAPES = {"tensors": (8, 7), "loops": (24, 11), "moves": (TABLE, len(MOVE_COLUMNS)), "state": (len(STATE_COLUMNS),)}
+POLICY_COLUMNS = len(MOVE_COLUMNS) + len(CONTEXT)
 Observation = dict[str, np.ndarray]
 
 
-def move_rows(state: State, moves: Sequence[Move], rows: int) -> np.ndarray:
-    """What each move does, and a summary of the schedule that it leads to. GAIN is the analytic gain in log speed."""
-    target, stage = state.space.target, state.stage
-    now = analysis_of(state.candidate, target).log_seconds
-    table = np.zeros((rows, SHAPES["moves"][1]), np.float32)
-    for row, move in zip(table, moves, strict=False):
-        if not move.is_legal:
+def _fill(table: np.ndarray, state: State, moves: Sequence[Move]) -> None:
+    """Write what each move does, and the facts about its option, into a table of zeros."""
+    asked, rows = state.path.asked, table.data.cast("B")
+    schedule = state.candidate.unfinished if state.is_free else None
+    for start, move in zip(range(0, table.nbytes, table.strides[0]), moves, strict=False):
+        kind, subject, value = move.kind, move.subject, move.value
+        if kind == STOP:
+            _HEAD.pack_into(rows, start, 1, 0, 0, 0, 0, 0, 0)
             continue
-        analysis = analysis_of(move.result, target)
-        row[FIRST_SUMMARY:] = analysis.summary(stage)
-        row[IS_STOP if move.kind == STOP else IS_DECISION if move.kind in (DECIDE, PRIMITIVE) else IS_MUTATION] = 1
-        if move.subject:
-            row[GAIN], row[FIRST_TOPIC + move.subject.topic] = now - analysis.log_seconds, 1
-        if isinstance(move.subject, Offer):
-            row[PLACE], row[SIZE] = move.subject.depth, log2(1 + move.subject.size) / 4
-        elif move.subject:
-            options, current = move.subject.options, move.subject.value
-            row[PLACE] = options.index(move.value) / len(options) if move.value in options else 0.5
-            if isinstance(move.value, int):
-                row[SIZE], row[DIRECTION] = log2(1 + move.value) / 4, (move.value > current) - (move.value < current)
-            else:
-                row[DIRECTION] = move.value != current
-    return np.clip(table, -BOUND, BOUND, out=table)
+        if schedule is not None:
+            size, place, direction = subject.size, subject.depth, 0
+            groups = describe(subject, schedule, state.space.target)
+        else:
+            describer, options, now = asked[move.position].describe, subject.options, subject.value
+            is_offered, is_number = value in options, not isinstance(value, str)
+            # The order of names is a rule's guess at their worth, so it is shown only where no facts describe them.
+            place = options.index(value) / len(options) if is_offered and (is_number or not describer) else 0
+            size, groups = value if is_number else 0, describer(value) if describer and is_offered else ()
+            direction = 0 if kind == DECIDE else 1 - 2 * (is_number and isinstance(now, int) and value < now)
+        is_choice = kind in (DECIDE, PRIMITIVE)
+        _HEAD.pack_into(rows, start, 0, is_choice, not is_choice, 0, log2(1 + size) / 4, place, direction)
+        _ONE.pack_into(rows, start + 4 * (FIRST_TOPIC + subject.topic), 1)
+        for group in groups:
+            offset, pack = _PACKERS[type(group)]
+            pack(rows, start + offset, *group)
 
 
-@without_collection()
-def observe(state: State, moves: Sequence[Move], patience: float, rows: int = TABLE) -> Observation:
-    """`patience` is the share of the episode's mutations that is left."""
-    schedule, target = state.candidate.schedule, state.space.target
-    analysis = analysis_of(state.candidate, target)
-    nest = schedule.nests[analysis.stages[analysis.focus(state.stage)]]
-    caches = target.caches[:2] if isinstance(target, CpuTarget) else (48 << 10, target.max_shared_bytes)
-    loops, buffers = _tokens(nest, storages(schedule, nest), caches)
-    progress = state.decided / max(1, len(state.candidate.decisions))
-    summary = np.array([*analysis.summary(state.stage), progress, state.is_complete, patience], np.float32)
-    return {
-        "tensors": buffers.copy(),
-        "loops": loops.copy(),
-        "moves": move_rows(state, moves, rows),
-        "state": summary.clip(-BOUND, BOUND),
-    }
+def _focus(state: State) -> tuple[Schedule, str, np.ndarray]:
+    """The stage being decided, as its rule found it, and its context. With none, the stage with the most work."""
+    space, path, _ = state
+    if state.is_complete:
+        schedule = state.candidate.unfinished if state.is_free else state.candidate.schedule
+        stage, taken = "", path.decisions[:0]
+    else:
+        schedule, stage, taken = path.asked[-1].point.before, path.decisions[-1].stage, path.decisions[:-1]
+    if stage not in schedule.nests:
+        stage = max(schedule.flow.stages, key=lambda own: own.points).name
+    return schedule, stage, context_of(schedule, stage, taken, space.target)
+
+
+def policy_rows(state: State, moves: Sequence[Move]) -> np.ndarray:
+    """What the policy reads: each move's row of "moves", and then the context of the stage that it concerns."""
+    table = np.zeros((len(moves), POLICY_COLUMNS), np.float32)
+    _fill(table, state, moves)
+    schedule, _, table[:, len(MOVE_COLUMNS) :] = _focus(state)
+    for stage in schedule.nests if state.is_free and len(schedule.nests) > 1 else ():
+        own = [n for n, move in enumerate(moves) if move.subject and move.subject.step[1] == stage]
+        table[own, len(MOVE_COLUMNS) :] = context_of(schedule, stage, (), state.space.target)
+    return table
+
+
+def observe(state: State, moves: Sequence[Move], mask: Sequence[bool], changes_left: float) -> Observation:
+    """`changes_left` is a share of the episode's mutations or primitives."""
+    table, (schedule, stage, context) = np.zeros(SHAPES["moves"], np.float32), _focus(state)
+    _fill(table, state, moves)
+    if not all(mask):
+        table[np.flatnonzero(np.logical_not(mask))] = 0
+    nest = schedule.nests[stage]
+    loops, buffers = _tokens(nest, storages(schedule, nest), facts.caches(state.space.target))
+    summary = np.empty(SHAPES["state"], np.float32)
+    summary[:-3], summary[-3:] = context, (log2(1 + len(state.path.decisions)) / 4, state.is_complete, changes_left)
+    for values in (table[: len(moves)], summary):
+        np.minimum(np.maximum(values, -BOUND, out=values), BOUND, out=values)
+    return {"tensors": buffers.copy(), "loops": loops.copy(), "moves": table, "state": summary}
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ from rlsched.cost.analysis import analysis_of
 from rlsched.envs.observation import BOUND, IS_PAGE, SHAPES, TABLE, Observation, observe
 from rlsched.envs.state import DECIDE, STOP, Move, State
 from rlsched.errors import Error, suggest
+from rlsched.ir.collection import without_collection
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass, checked_passes
 from rlsched.measure.builder import Builder
@@ -21,7 +22,7 @@ from rlsched.measure.records import Finder, Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
-from rlsched.space import Extensions
+from rlsched.space import Candidate, Extensions
 from rlsched.space.decisions import Rule
 from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
@@ -45,13 +46,14 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
     32 masked moves.
 
     **Actions.** `Discrete(48)`: a row of `observation["moves"]`. Action 0 is stop, which is always legal and leaves
-    the remaining decisions at their defaults. A move is in `action_masks()` and `info["action_mask"]` if and only if
-    the postprocessors accept its completion. A masked move changes nothing. Where there are more moves than rows,
-    the last action turns the page. `moves` lists what each action would do, and `why_masked` why it cannot.
+    the remaining decisions at their plainest values, and a custom rule's at their defaults. A move is in
+    `action_masks()` and `info["action_mask"]` if and only if the postprocessors accept its completion. A masked move
+    changes nothing. Where there are more moves than rows, the last action turns the page. `moves` lists what each
+    action would do, and `why_masked` why it cannot.
 
-    **Observations.** A flat dict of float32 boxes. "moves" has a row for each action: its kind, its value, and a
-    summary of the schedule that it leads to. "loops" and "tensors" have a row for each loop and buffer of the stage
-    being decided, and "state" summarises the present schedule. Unused rows are zero.
+    **Observations.** A flat dict of float32 boxes. "moves" has a row for each action: its kind, its value, and
+    local facts about it, none of which is an estimate of time. "loops" and "tensors" have a row for each loop and
+    buffer of the stage being decided, and "state" describes that stage and its decisions so far. Unused rows are zero.
 
     **Rewards.** Zero until the schedule is complete, and then the gain in natural-log speed over the schedule timed
     before it, which at first is the one that `reset` gave. An episode's return is thus its log speed-up over that.
@@ -108,19 +110,28 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
         self._begin(self.workloads[0])
 
     def _begin(self, workload: Workload) -> None:
-        self._first = State.start(workload, self.target, self._extensions, self._is_free)
+        self._first = State.start(workload, self.target, self._extensions, self._is_free, plain=True)
         self._enter(self._first)
         self._changes = self._wasted = 0
         self._to_beat: float | None = None
 
     def _enter(self, state: State) -> None:
         self._state, self._seen_all = state, False
-        self._moves, self._next_page = state.page(0, TABLE)
+        self._show(0)
+
+    def _show(self, first: int) -> None:
+        self._moves, self._next_page = self._state.page(first, TABLE)
+        self._legal = [move.is_legal for move in self._moves]
+
+    @property
+    def candidate(self) -> Candidate:
+        """The present schedule with its decisions, as a strategy's `propose` returns them."""
+        return self._state.candidate
 
     @property
     def schedule(self) -> Schedule:
-        """The present schedule, completed by defaults and postprocessed."""
-        return self._state.candidate.schedule
+        """The present schedule, completed and postprocessed."""
+        return self.candidate.schedule
 
     @property
     def moves(self) -> list[Move]:
@@ -129,13 +140,13 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
 
     def why_masked(self, action: int) -> str | None:
         if 0 <= action < len(self.moves):
-            return self.moves[action].result.reason
+            return None if self._legal[action] else self.moves[action].result.reason
         return None if action == TABLE - 1 and self._next_page is not None else "no move has this number here"
 
     def action_masks(self) -> np.ndarray:
-        mask, moves = np.zeros(TABLE, bool), self.moves
-        mask[: len(moves)] = [move.is_legal for move in moves]
-        mask[-1] |= self._next_page is not None
+        mask = np.zeros(TABLE, bool)
+        mask[-1] = self._next_page is not None
+        mask[: len(self._legal)] = self._legal
         return mask
 
     def reset(
@@ -148,18 +159,19 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
         self._begin(self.workloads[position])
         return self._observe({})
 
+    @without_collection()
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         try:
             action, info = int(action), dict[str, Any]()
         except (TypeError, ValueError):
             raise Error(f"{action!r} is not an action; give a number below {TABLE}, its row in `moves`") from None
         reward, terminated = 0.0, False
-        if not 0 <= action < TABLE or not self.action_masks()[action]:
+        if self.why_masked(action):
             self._wasted += 1
         elif action >= len(self.moves):
             self._seen_all |= self._next_page == 0
             self._wasted += self._seen_all
-            self._moves, self._next_page = self._state.page(self._next_page or 0, TABLE)
+            self._show(self._next_page or 0)
         else:
             move, was_complete = self.moves[action], self._state.is_complete
             self._changes += move.kind not in (STOP, DECIDE)
@@ -172,9 +184,9 @@ class ScheduleEnv(gymnasium.Env[Any, Any]):
         return observation, reward, terminated, not terminated and self._wasted >= _MASKED_MOVES, info
 
     def _observe(self, info: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
-        observation = observe(self._state, self.moves, 1 - self._changes / max(1, self._max_changes))
+        observation = observe(self._state, self.moves, self._legal, 1 - self._changes / max(1, self._max_changes))
         observation["moves"][-1, IS_PAGE] = self._next_page is not None
-        mask = self.action_masks().astype(np.int8)
+        mask = self.action_masks().view(np.int8)
         return observation, {"action_mask": mask, "workload": self._state.space.workload.name, **info}
 
     def _seconds(self, state: State) -> float | Failure:

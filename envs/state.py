@@ -14,26 +14,55 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.trace import PRIMITIVES
 from rlsched.space import Candidate, Decision, Extensions, Space
 from rlsched.space.free import Offer, offers
+from rlsched.space.space import Prefix
 from rlsched.targets import Target
 
 STOP, DECIDE, PRIMITIVE = "stop", "decide", "primitive"
 _BUILT_IN = Extensions()
 
 
-class Move(NamedTuple):
-    """`kind` is "stop", "decide", "primitive" or a mutator's name. `result` is the completion that it leads to.
+class Move:
+    """`kind` is "stop", "decide", "primitive" or a mutator's name.
 
-    A decision or a mutation sets the decision `subject` to `value`. For a primitive, `subject` is its `Offer`.
+    A decision or a mutation sets the decision `subject`, which is at `position`, to `value`. For a primitive, `subject`
+    is its `Offer`. Where a move leads is worked out only when it is asked for.
     """
 
-    kind: str
-    subject: Decision | Offer | None
-    value: Any
-    result: Candidate
+    __slots__ = ("_result", "kind", "position", "state", "subject", "value")
+
+    def __init__(self, state: State, kind: str, subject: Any = None, value: Any = None, position: int = 0) -> None:
+        self.state, self.kind, self.subject, self.value, self.position = state, kind, subject, value, position
+        self._result: Candidate | None = None
+
+    @property
+    def result(self) -> Candidate:
+        """The completion that the move leads to."""
+        if self._result is None:
+            space, path, _ = self.state
+            if self.kind == STOP:
+                self._result = self.state.candidate
+            elif self.kind == PRIMITIVE:
+                self._result = self._applied()
+            else:
+                self._result = space.vary(path, self.position, self.value, self.kind != DECIDE)
+        return self._result
+
+    def _applied(self) -> Candidate:
+        """Each primitive is kept as a decision, so that records and reports have the moves. A refused one adds none."""
+        before, (name, *arguments) = self.state.candidate, self.subject.step
+        try:
+            changed = PRIMITIVES[name](before.unfinished, *arguments)
+        except ScheduleError as error:
+            refused = Candidate(before.unfinished)
+            refused.reason = str(error)
+            return refused
+        taken = Decision(str(len(before.decisions) + 1), self.subject.topic, "", (text := str(self),), text)
+        return self.state.space.finish(changed, (*before.decisions, taken))
 
     @property
     def is_legal(self) -> bool:
-        return self.result.reason is None
+        is_certain = self.kind == STOP or (self.kind != PRIMITIVE and self.state.space.rejects_nothing)
+        return is_certain or self.result.reason is None
 
     def __str__(self) -> str:
         if self.subject is None:
@@ -44,72 +73,79 @@ class Move(NamedTuple):
         text = f"{self.subject.key} = {self.value}"
         return text if self.kind == DECIDE else f"mutate {self.kind}: {text}"
 
+    __repr__ = __str__
+
 
 class State(NamedTuple):
-    """The first `decided` decisions of `candidate` were taken, and the others are defaults. A free state has none."""
+    """`path` has the decisions taken and the next one. Once all are taken, and in free mode, it is a candidate."""
 
     space: Space
-    candidate: Candidate
-    decided: int = 0
+    path: Prefix
     is_free: bool = False
 
     @staticmethod
-    @without_collection()
-    def start(workload: Workload, target: Target, extensions: Extensions = _BUILT_IN, free: bool = False) -> State:
-        space = _space(workload, target, extensions)
-        candidate = space.finish(Schedule.of(workload)) if free else space.default
-        if candidate.reason:
+    def start(
+        workload: Workload, target: Target, extensions: Extensions = _BUILT_IN, free: bool = False, plain: bool = False
+    ) -> State:
+        """With `plain`, the decisions not yet taken stand at their plainest values, and not at the rules' defaults."""
+        return State.of(_space(workload, target, extensions, plain), free)
+
+    @staticmethod
+    def of(space: Space, free: bool = False) -> State:
+        if not free:
+            return State(space, space.begin())
+        if (candidate := space.finish(Schedule.of(space.workload))).reason:
             raise Error(f"free mode starts from the plain schedule, and that is rejected: {candidate.reason}")
-        return State(space, candidate, 0, free)
+        return State(space, candidate, True)
 
     @property
     def is_complete(self) -> bool:
-        return self.decided >= len(self.candidate.decisions)
+        return isinstance(self.path, Candidate)
 
     @property
-    def stage(self) -> str:
-        """The stage that the next decision is about, if any."""
-        return "" if self.is_complete else self.candidate.decisions[self.decided].stage
+    def candidate(self) -> Candidate:
+        """The present schedule, with the decisions not yet taken where they stand."""
+        space, path, _ = self
+        if isinstance(path, Candidate):
+            return path
+        last = len(path.decisions) - 1
+        return space.vary(path, last, path.decisions[last].value, False) if last else space.default
+
+    def options(self) -> list[Move]:
+        """Each option of the next decision, each mutation, or each primitive on offer. Some are masked."""
+        space, path, is_free = self
+        if not isinstance(path, Candidate):
+            decision, at = path.decisions[-1], len(path.decisions) - 1
+            return [Move(self, DECIDE, decision, value, at) for value in decision.options]
+        if is_free:
+            return [Move(self, PRIMITIVE, offer) for offer in offers(path.unfinished, space.target)]
+        return [Move(self, kind, path.decisions[at], value, at) for kind, at, value in space.mutations(path)]
 
     @without_collection()
     def moves(self) -> list[Move]:
-        """Stop, and then each option of the next decision, each mutation, or each legal primitive. Some are masked."""
-        return [Move(STOP, None, None, self.candidate), *(move for _, move in self._moves_from(0))]
+        """Stop, and then the options but for the primitives that refuse."""
+        return [Move(self, STOP), *(move for _, move in self._moves_from(0))]
 
-    @without_collection()
     def page(self, first: int, rows: int) -> tuple[list[Move], int | None]:
         """The part of `moves` that a table of `rows` shows, and the `first` of the next page: 0 again after the last.
 
         That `first` is None if all the moves fit. Otherwise one row is reserved for turning the page. Only this page's
         moves are completed, since completing all of them takes time quadratic in the number of stages.
         """
-        stop, found = Move(STOP, None, None, self.candidate), list(itertools.islice(self._moves_from(first), rows))
+        stop, found = Move(self, STOP), list(itertools.islice(self._moves_from(first), rows))
         if not first and len(found) < rows:
-            return [stop, *(move for _, move in found)], None
+            return [stop, *[move for _, move in found]], None
         room = rows - 2
         return [stop, *(move for _, move in found[:room])], found[room][0] if len(found) > room else 0
 
     def _moves_from(self, first: int) -> Iterator[tuple[int, Move]]:
-        """The moves from number `first` on, each with its number. Illegal primitives leave gaps in the numbers."""
-        space, candidate, at, _ = self
-        if self.is_free:
-            for number, offer in itertools.islice(enumerate(offers(candidate.unfinished, space.target)), first, None):
-                try:
-                    changed = PRIMITIVES[offer.step[0]](candidate.unfinished, *offer.step[1:])
-                except ScheduleError:
-                    continue
-                yield number, Move(PRIMITIVE, offer, None, space.finish(changed))
-            return
-        if self.is_complete:
-            changes = space.mutations(candidate)
-        else:
-            changes = [(DECIDE, at, value) for value in candidate.decisions[at].options]
-        for number, (kind, n, value) in enumerate(changes[first:], first):
-            yield number, Move(kind, candidate.decisions[n], value, space.vary(candidate, n, value, kind != DECIDE))
+        """The moves from number `first` on, each with its number. Primitives that refuse leave gaps in the numbers."""
+        numbered = enumerate(self.options()[first:], first)
+        return ((n, move) for n, move in numbered if move.result.decisions) if self.is_free else numbered
 
     def after(self, move: Move) -> State:
-        decided = self.decided + 1 if move.kind == DECIDE else len(move.result.decisions)
-        return State(self.space, move.result, decided, self.is_free)
+        path = self.space.advance(self.path, move.value) if move.kind == DECIDE else move.result
+        return State(self.space, path, self.is_free)
 
 
-_space = functools.lru_cache(maxsize=2)(Space)
+_space = functools.lru_cache(maxsize=4)(Space)

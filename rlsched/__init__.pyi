@@ -1,3 +1,4 @@
+from .agents.training.dataset import dataset as dataset
 from .agents.training.loop import train as train
 from .errors import Error as Error
 from .errors import ScheduleError as ScheduleError

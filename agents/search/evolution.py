@@ -75,7 +75,7 @@ def _child(space: Space, ranked: Sequence[Candidate], random: np.random.Generato
         if way < _CROSSED:
             child = space.complete(parent.choices | {k: v for k, v in mate.choices.items() if random.random() < 0.5})
         elif way < _CROSSED + _REDRAWN or not (mutations := space.mutations(parent)):
-            # Redraw one decision, since the mutators take only small steps and never change the vector axis.
+            # Redraw one decision, since the mutators of sizes take only small steps.
             position = int(random.integers(len(parent.decisions)))
             child = space.vary(parent, position, _any(parent.decisions[position].options, random), True)
         else:

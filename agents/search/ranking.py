@@ -5,17 +5,24 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from rlsched.agents.search.guide import Guide
-from rlsched.cost.analysis import Analysis, analyse, analysis_of
+from rlsched.cost.analysis import Analysis, analysis_of
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
 _NOISE = 0.04  # The standard deviation of one timing, in log seconds.
 # On an unfamiliar CPU the true time can lie anywhere between a learned guide's prediction and the analytic prior's.
-# These are the mean and the standard deviation of the fraction of the way towards the prior.
-_LEAN, _LEAN_SPREAD = 0.3, 0.7
+# This is the standard deviation of the fraction of the way towards the prior, and the guide's `lean` is its mean.
+_LEAN_SPREAD = 0.7
+_DOUBTFUL = 0.12  # The disagreement, in log seconds, at which a learned guide counts no more than the prior.
 _MOST_MEASURED = 300  # The most measurements that the correction is fitted to, since its cost is cubic in them.
 _MOST_FRESH = 1200
+
+
+def lean_of(guide: Guide, uncertainty: np.ndarray) -> float:
+    """A learned guide leans further on the prior where its networks disagree, as on operators that it never saw."""
+    doubt = float(np.median(uncertainty)) ** 4
+    return guide.lean and guide.lean + (1 - guide.lean) * doubt / (doubt + _DOUBTFUL**4)
 
 
 class Correction:
@@ -25,9 +32,9 @@ class Correction:
         """`measured` holds the log seconds of the first analyses. The others are unmeasured."""
         mean, uncertainty = guide.predict(analyses)
         gap = np.array([analysis.log_seconds for analysis in analyses]) - mean
-        self.mean = mean + 0.5 * uncertainty + _LEAN * gap
-        self._gap = _LEAN_SPREAD * (gap - gap.mean())
-        summaries = np.array([analysis.profile() for analysis in analyses])
+        self.mean = mean + 0.5 * uncertainty + lean_of(guide, uncertainty) * gap
+        self._gap = _LEAN_SPREAD * bool(guide.lean) * (gap - gap.mean())
+        summaries = np.array([analysis.profile for analysis in analyses])
         self._points = summaries / (summaries.std(0) + 0.15)
         self._error = guide.error
         self._basis = np.zeros((0, len(analyses)))
@@ -75,7 +82,7 @@ class Pool:
         ranked = session.ranked()[:_MOST_MEASURED]
         for record in ranked:
             if record.code not in self._analyses:
-                self._analyses[record.code] = analyse(replay(session.workload, record.trace), session.target)
+                self._analyses[record.code] = Analysis(replay(session.workload, record.trace), session.target)
         analyses = [self._analyses[r.code] for r in ranked] + [analysis_of(c, session.target) for c in candidates]
         return Correction(self.guide, analyses, np.log([r.latency or 1 for r in ranked]).tolist()), len(ranked)
 
@@ -95,9 +102,9 @@ class Pool:
         correction, measured = self._correction(fresh)
         taken = list(range(measured))
         for _ in range(min(count, len(fresh))):
-            hope = correction.mean - np.sqrt(correction.variance) * bool(taken)
-            hope[taken] = np.inf
-            taken.append(best := int(hope.argmin()))
+            bound = correction.mean - np.sqrt(correction.variance) * bool(taken)
+            bound[taken] = np.inf
+            taken.append(best := int(bound.argmin()))
             correction.observe(best, correction.mean[best])
         if len(fresh) > _MOST_FRESH:
             self.fresh = {fresh[n].schedule: fresh[n] for n in correction.mean[measured:].argsort()[: _MOST_FRESH // 2]}

@@ -1,5 +1,6 @@
 """Search strategies, which say what to measure next, and the loop that measures it."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -7,14 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlsched.agents.search.guide import Guide
-from rlsched.agents.search.ranking import Pool
-from rlsched.envs.state import Move, State, without_collection
+from rlsched.agents.search.ranking import Pool, lean_of
+from rlsched.agents.search.tree import Node, restart, sample
+from rlsched.cost.analysis import analysis_of
+from rlsched.envs.state import State
+from rlsched.ir.collection import without_collection
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 
-_PARENTS, _MUTATIONS = 4, 3
-_ANALYTIC_SHARE = 1 / 6
+_PARENTS, _CLIMBS = 2, 2  # measured kernels to mutate, and steps of mutating the most promising unmeasured one
+_USUAL_DECISIONS = 20  # A workload with more gets fewer samples.
 _SAMPLES_EACH = 18  # Samples for each candidate requested. More take longer and find no faster kernel.
 _HOPELESS_AFTER = 8  # The search gives up after this many trials if all of them failed.
 _IDLE_ROUNDS = 5
@@ -25,30 +29,6 @@ class Strategy(Protocol):
         """Up to `count` candidates that `session` has not measured, the most promising first."""
 
 
-def _draw(moves: Sequence[Move], logits: np.ndarray, random: np.random.Generator, temperature: float) -> Move:
-    """Sample a legal move other than stop. Stop is redundant: choosing each default gives the same schedule."""
-    legal = [n for n, move in enumerate(moves) if n and move.is_legal]
-    return moves[legal[(logits[legal] + temperature * random.gumbel(size=len(legal))).argmax()]] if legal else moves[0]
-
-
-def sample(
-    start: State,
-    temperatures: Sequence[float],
-    logits: Callable[[Sequence[State], Sequence[Sequence[Move]]], list[np.ndarray]],
-    random: np.random.Generator,
-) -> list[Candidate]:
-    """Sample one schedule for each temperature, in lockstep, so that equal states are scored only once."""
-    states = [start] * len(temperatures)
-    while distinct := list(dict.fromkeys(state for state in states if not state.is_complete)):
-        moves = [state.moves() for state in distinct]
-        offers = dict(zip(distinct, zip(moves, logits(distinct, moves), strict=True), strict=True))
-        states = [
-            state if state.is_complete else state.after(_draw(*offers[state], random, temperature))
-            for state, temperature in zip(states, temperatures, strict=True)
-        ]
-    return [state.candidate for state in states]
-
-
 class RandomSearch:
     """Takes each decision uniformly from its unmasked moves."""
 
@@ -57,23 +37,33 @@ class RandomSearch:
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
         found: dict[Schedule, Candidate] = {}
+        root = Node(start, Guide().logits)
         for _ in range(10 * count):
-            candidate, position = start.candidate, 0
-            while position < len(candidate.decisions):
-                options = candidate.decisions[position].options
-                varied = (
-                    start.space.vary(candidate, position, options[n], False) for n in random.permutation(len(options))
-                )
-                candidate, position = next((c for c in varied if not c.reason), candidate), position + 1
-            if not session.known(candidate.schedule):
+            if not session.known((candidate := sample(root, random, math.inf).candidate).schedule):
                 found[candidate.schedule] = candidate
             if len(found) == count:
                 break
         return list(found.values())
 
 
+def _root(guide: Guide, start: State) -> Node:
+    return Node(State.of(start.space, guide.is_free), guide.logits)
+
+
+class GreedySearch:
+    """The guide's likeliest moves, and nothing else: no cost model and no samples."""
+
+    def __init__(self, guide: Guide) -> None:
+        self.guide, self.name = guide, f"the likeliest moves of: {guide.name}"
+
+    @without_collection()
+    def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
+        candidate = sample(_root(self.guide, start), random, 0).candidate
+        return [] if session.known(candidate.schedule) else [candidate]
+
+
 class GuidedSearch:
-    """Sample from the guide, use it to mutate the best so far, and pick a diverse batch of the most promising.
+    """Sample from the guide, mutate the best so far, and pick a diverse batch of the most promising.
 
     `hints` are the choices that won on similar workloads. They get up to half of a batch.
     """
@@ -84,31 +74,42 @@ class GuidedSearch:
 
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
-        space, pool = start.space, self._pool
+        space, pool, guide, root = start.space, self._pool, self.guide, _root(self.guide, start)
         pool.follow(session)
-        # Each sample costs about the square of the decisions, and a large workload has many.
-        share = min(1, (16 / max(1, len(start.candidate.decisions))) ** 2)
+        # The prior completes every option, so a sample costs it about the square of the decisions.
+        share = min(1, _USUAL_DECISIONS / max(1, len(space.default.decisions))) ** (2 if type(guide) is Guide else 1)
         budget = max(2, round(min(self._samples, _SAMPLES_EACH * count) * share))
-        samples = max(budget // 4, 2) if pool.fresh else budget
-        # A learned guide can be confidently wrong, so some samples are drawn from the analytic prior.
-        analytic = round(samples * _ANALYTIC_SHARE) if type(self.guide) is not Guide else 0
-        for guide, own in ((self.guide, samples - analytic), (Guide(), analytic)):
-            if own:
-                pool.add(sample(start, [0.0, *np.linspace(0.6, 1.6, own - 1)], guide.logits, random))
+        temperatures = np.linspace(0.6, 1.6, (max(budget // 4, 2) if session.trials else budget) - 1)
+        is_first, sampled = not pool.fresh, [sample(root, random, own).candidate for own in (0, *temperatures)]
+        pool.add(sampled)
+        if guide.lean and is_first:
+            # A learned guide can be wrong, so the prior has its say if that is likely, or if timings can show it.
+            _, uncertainty = guide.predict([analysis_of(candidate, space.target) for candidate in sampled])
+            is_asked = share > 0.25 and (count > 1 or lean_of(guide, uncertainty) > 0.5)
+            pool.add([sample(Node(start, Guide().logits), random, 0).candidate if is_asked else space.default])
         pool.add(hinted := [space.complete(choices) for choices in self.hints])
 
-        parents = [space.complete(record.choices) for record in session.ranked()[: _PARENTS // 2] if record.choices]
-        parents = (parents + pool.pick(_PARENTS - len(parents)))[: max(1, budget // 4)]
-        states = [State(space, parent, len(parent.decisions)) for parent in parents if parent.reason is None]
-        for _ in range(min(_MUTATIONS, budget // 2) if states else 0):
-            moves = [state.moves() for state in states]
-            # The guide needs every neighbour analysed anyway, so adding them all to the pool is nearly free.
-            pool.add(move.result for own in moves for move in own)
-            offers = zip(states, moves, self.guide.logits(states, moves), strict=True)
-            states = [state.after(_draw(own, logits, random, 0.5)) for state, own, logits in offers]
+        parents = [record.choices for record in session.ranked()[:_PARENTS] if record.choices]
+        for _ in range(min(_CLIMBS, budget // 4)):
+            for choices in [*parents, *(candidate.choices for candidate in pool.pick(1))]:
+                pool.add(self._neighbours(root, choices, budget, random))
+            parents = []
         hinted = [candidate for candidate in hinted if candidate.schedule in pool.fresh][: count // 2]
         picked = {candidate.schedule: candidate for candidate in hinted + pool.pick(count)}
         return list(picked.values())[:count] or RandomSearch().propose(start, session, count, random)
+
+    def _neighbours(
+        self, root: Node, choices: Mapping[str, Any], most: int, random: np.random.Generator
+    ) -> list[Candidate]:
+        """Mutations, or in free mode rollouts that start part of the way to the choices."""
+        if root.state.is_free:
+            return [sample(restart(root, choices, random), random).candidate for _ in range(most // 8)]
+        space = root.state.space
+        mutations = space.mutations(parent := space.complete(choices))
+        return [
+            space.vary(parent, mutations[n][1], mutations[n][2], True)
+            for n in random.permutation(len(mutations))[:most]
+        ]
 
 
 def search(

@@ -1,74 +1,117 @@
-"""Held-out evaluation during training: the agent against random search, at the same number of trials."""
+"""Held-out evaluation during training: the policy's greedy kernels, timed beside fixed ones."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlsched.agents.models.cost_model import ranking_quality
+from rlsched.agents.models.inference import Trained, shipped_guide
 from rlsched.agents.search.guide import Guide
-from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy, search
-from rlsched.agents.training.learner import Learner, Task, log_seconds
-from rlsched.backends.artifact import Artifact
+from rlsched.agents.search.strategies import GuidedSearch, RandomSearch
+from rlsched.agents.search.tree import sample
+from rlsched.agents.training.rollouts import Actor, Task
+from rlsched.cost.analysis import Analysis
 from rlsched.envs.state import State
-from rlsched.ir.workload import Workload
+from rlsched.measure.batches import Batches
+from rlsched.measure.cores import Cores
 from rlsched.measure.pool import Failure
-from rlsched.measure.records import Record
 from rlsched.measure.session import Session
-from rlsched.schedule import Schedule
-from rlsched.targets import Target
+from rlsched.schedule import Schedule, replay
 
-TRIALS, _SAMPLES = 8, 24
-# Short searches vary by up to a fifth in speed, more than fine-tuning gains, so the last evaluation averages several.
-_LAST_SEARCHES = 3
+_RANDOM_TRIALS = 8
+Traces = Mapping[str, Sequence[Any]]
+
+
+class _Request(NamedTuple):
+    """`fixed` has the baselines' traces by name, once they are known. `first` is what a run was told to start from."""
+
+    actor: Actor
+    task: Task
+    fixed: Traces | None
+    first: Trained | None
+
+
+class _Result(NamedTuple):
+    """`seen` has the features and log seconds of every kernel that was timed."""
+
+    seconds: dict[str, float]
+    fixed: Traces
+    nest: str
+    seen: list[tuple[np.ndarray, float]]
+
+
+def _baselines(request: _Request) -> dict[str, list[Schedule]]:
+    """The fastest of each list is kept for the whole run."""
+    (actor, task, _, first), random = request, np.random.default_rng(0)
+    start, session = State.start(*task, actor.extensions), Session(*task, None)
+    guides = filter(None, (Guide(), shipped_guide(task.target.kind)))
+    found = {
+        "reference": [own for guide in guides for own in GuidedSearch(guide).propose(start, session, 1, random)],
+        "random": RandomSearch().propose(start, session, _RANDOM_TRIALS, random),
+    }
+    if first:
+        found["start"] = [sample(actor._replace(agent=first).root(task), random, 0).candidate]
+    return {name: [candidate.schedule for candidate in own] for name, own in found.items()}
+
+
+def _evaluate(batches: Batches, request: _Request) -> _Result:
+    (actor, (workload, target), fixed, _), random = request, np.random.default_rng(0)
+    lists = {name: [replay(workload, trace)] for name, trace in fixed.items()} if fixed else _baselines(request)
+    lists["policy"] = [greedy := sample(actor.root(request.task), random, 0).candidate.schedule]
+    schedules = [schedule for own in lists.values() for schedule in own]
+    timings = batches.measure(workload, target, schedules, least=len(schedules))
+    times = {schedules[timing.position]: float(timing.seconds) for timing in timings}
+    best = {name: min(own, key=times.__getitem__) for name, own in lists.items()}
+    return _Result(
+        {name: times[schedule] for name, schedule in best.items()},
+        {name: schedule.trace for name, schedule in best.items() if name != "policy"},
+        str(greedy),
+        [(Analysis(schedule, target).table, math.log(seconds)) for schedule, seconds in times.items()],
+    )
 
 
 class Evaluation:
-    """Evaluates the agent. The measurements stay out of the run's records, so that training never sees them."""
+    """The measurements stay out of the run's records, so that training never sees them."""
 
-    def __init__(self, learner: Learner, workloads: Sequence[Workload], target: Target, first: Guide | None) -> None:
-        """`first` is the agent that training started from, if any."""
-        self._learner, self._tasks = learner, [Task(workload, target) for workload in workloads]
-        self._baselines: dict[str, Strategy] = {"random": RandomSearch()}
-        if first:
-            self._baselines["start"] = GuidedSearch(first, _SAMPLES)
-        self._baselines_best: dict[Task, list[Artifact]] = {}
-        self._seen: dict[Task, dict[str, Record]] = defaultdict(dict)
-        self.schedules: dict[str, Schedule] = {}
+    def __init__(self, tasks: Sequence[Task], cores: Cores, first: Trained | None) -> None:
+        self._tasks, self._cores, self._first = tasks, cores, first
+        self._earliest: dict[Task, _Result] = {}
+        self.nests: dict[str, str] = {}  # the latest greedy schedules, by workload
 
-    def _best(self, strategy: Strategy, task: Task) -> tuple[Session, Schedule, Artifact]:
-        session = Session(*task, None)
-        search(strategy, State.start(*task), session, TRIALS, self._learner.random)
+    def run(self, actor: Actor) -> dict[str, float]:
+        """Figures by their TensorBoard tags."""
+        fixed = {task: result.fixed for task, result in self._earliest.items()}
+        requests = [_Request(actor, task, fixed.get(task), self._first) for task in self._tasks]
+        logs = defaultdict[str, list[float]](list)
+        for task, result in zip(
+            self._tasks, self._cores.run_all(_evaluate, requests, self._tasks[0].target), strict=True
+        ):
+            if not isinstance(result, Failure):
+                self._earliest.setdefault(task, result)
+                self.nests[task.workload.name] = result.nest
+                for name, seconds in result.seconds.items():
+                    logs[name].append(math.log(2 * task.workload.points / seconds / 1e9))
+        speeds = {name: math.exp(np.mean(own)) for name, own in logs.items()}
+        figures = {f"held_out/gflops_{name}": speed for name, speed in speeds.items()}
+        for name in speeds.keys() - {"policy"}:
+            tag = "greedy_share" if name == "reference" else f"policy_over_{name}"
+            figures[f"held_out/{tag}"] = speeds["policy"] / speeds[name]
         # The cost model is tested on the first evaluation's kernels for the whole run. Later kernels are all nearly
         # equally fast and harder to rank, so adding them would make the curves fall while the model improved.
-        if task.workload.name not in self.schedules:
-            self._seen[task].update({record.code: record for record in session.ranked()})
-        return session, *session.winner(count=2)[1:]
-
-    def run(self, is_last: bool = False) -> dict[str, float]:
-        """Figures by their TensorBoard tags.
-
-        A baseline's winner is kept from one evaluation to the next, and re-timed beside the agent's new one.
-        """
-        learner, logs = self._learner, defaultdict(list)
-        searches = _LAST_SEARCHES if is_last and "start" in self._baselines else 1
-        for task, again in itertools.product(self._tasks, range(searches)):
-            if again or task not in self._baselines_best:
-                self._baselines_best[task] = [self._best(rival, task)[2] for rival in self._baselines.values()]
-            session, self.schedules[task.workload.name], ours = self._best(GuidedSearch(learner.agent, _SAMPLES), task)
-            if not isinstance(times := session.runner.compare([ours, *self._baselines_best[task]], *task), Failure):
-                for name, seconds in zip(("policy", *self._baselines), times, strict=True):
-                    logs[name].append(math.log(2 * task.workload.points / seconds / 1e9))
-        figures = {f"held_out/gflops_{name}": math.exp(np.mean(own)) for name, own in logs.items()}
-        for name in self._baselines if figures else ():
-            figures[f"held_out/policy_over_{name}"] = math.exp(np.mean(logs["policy"]) - np.mean(logs[name]))
         qualities = [
-            ranking_quality(learner.agent.predict(learner.analyses(task, records))[0], log_seconds(records))
-            for task, seen in self._seen.items()
-            if len(records := list(seen.values())) > 2
+            ranking_quality(actor.agent.predict_tables([table for table, _ in seen])[0], np.array([s for _, s in seen]))
+            for *_, seen in self._earliest.values()
+            if len(seen) > 2
         ]
         for name in qualities[0] if qualities else ():
             figures[f"cost_model/held_out_{name}"] = float(np.mean([quality[name] for quality in qualities]))
         return figures
+
+
+def ranking_quality(predicted: np.ndarray, measured: np.ndarray) -> dict[str, float]:
+    """From log seconds: rank correlation, and the share of the best speed lost by measuring only the top 1 or 8."""
+    order = predicted.argsort()
+    regrets = {f"top{k}_regret": float(1 - np.exp(measured.min() - measured[order[:k]].min())) for k in (1, 8)}
+    return {"rank_correlation": float(np.corrcoef(order.argsort(), measured.argsort().argsort())[0, 1]), **regrets}

@@ -1,26 +1,38 @@
 """Opening a run's folder for training: its lock, its targets, its workloads and its first weights."""
 
 import contextlib
+import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlsched import backends
-from rlsched.agents.models.agent import Agent
+from rlsched.agents.models.agent import Agent, Sizes
 from rlsched.agents.models.inference import read_weights, shipped_weights
 from rlsched.agents.training.runs import FORMAT, FORMAT_VERSION, Run, open_for
-from rlsched.errors import Error
+from rlsched.agents.training.settings import MODES, Settings
+from rlsched.errors import Error, suggest
 from rlsched.files import read_versioned, sole_writer
 from rlsched.ir.workload import Workload
 from rlsched.targets import Target
 from rlsched.workloads import suites
 from rlsched.workloads.specs import parse_spec
 
-SHIPPED = "shipped"
+SHIPPED, RANDOM = "shipped", "random"
 Workloads = Iterable[str | Workload]
+
+
+class Start(NamedTuple):
+    """What a command says of how the run learns. None stands for the run's own, or the default."""
+
+    source: str | os.PathLike[str] | None
+    mode: str | None
+    seed: int | None
+    settings: Mapping[str, Any]
 
 
 @contextlib.contextmanager
@@ -32,7 +44,7 @@ def opened(
     workloads: Workloads,
     suite: str | None,
     held_out: Workloads,
-    start_from: str | os.PathLike[str] | None,
+    start: Start,
 ) -> Iterator[Run]:
     """The new or resumed run, which no other command may train meanwhile. Bad arguments leave nothing behind."""
     with contextlib.ExitStack() as stack:
@@ -50,16 +62,17 @@ def opened(
         for target in run.targets if measures else ():
             backends.require_device(target)
         _add_workloads(run, _parse(workloads), suite, _parse(held_out))
+        _configure(run, start, resumes)
         if not resumes:
-            first = None if start_from is None else _first_agent(start_from, run.kind)
+            first = _begin(run, start)
             _check_unused(run, first is not None)
             stack.enter_context(sole_writer(folder))
             # Another command may have written to the folder before the lock was taken.
             _check_unused(run, first is not None)
             if first:
                 first.save(run.first_weights)
-        elif start_from is not None:
-            _compare_start(run, start_from)
+        elif start.source is not None:
+            _compare_start(run, start.source)
         yield run
 
 
@@ -118,20 +131,57 @@ def _add_workloads(run: Run, own: list[Workload], suite: str | None, held_out: l
 
 def _check_unused(run: Run, has_first: bool) -> None:
     """A new run neither overwrites nor takes over the files of its folder."""
-    for path in (run.folder / "run.json", run.weights, run.weights_before_ppo, *[run.first_weights] * (not has_first)):
+    for path in (run.folder / "run.json", run.weights, *[run.first_weights] * (not has_first)):
         if os.path.lexists(path):
             raise Error(f"{path} exists, and a new run would overwrite it; move it, or choose another --out")
     if os.path.lexists(run.folder / "records.sqlite"):
         run.records().close()  # Opening raises if the file is not a store of records.
 
 
-def _first_agent(source: str | os.PathLike[str], kind: str) -> Agent:
-    if str(source) != SHIPPED or Run.exists(Path(source)):
-        return open_for(source, kind).agent()
-    if not (path := shipped_weights(kind)).exists():
-        raise Error(f"the package has no weights for {kind}; train without --start-from")
-    (agent := Agent(SHIPPED)).load(path)
-    return agent
+def _configure(run: Run, start: Start, resumes: bool) -> None:
+    if start.mode not in (None, *MODES):
+        raise Error(f"unknown mode {start.mode!r}; {suggest(str(start.mode), MODES)}")
+    if not (start.seed is None or (isinstance(start.seed, int | np.integer) and 0 <= start.seed < 1 << 63)):
+        raise Error(f"seed={start.seed!r} is not possible; give a whole number, 0 or more")
+    if resumes and start.mode not in (None, run.mode):
+        raise Error(f"{run.folder} is a run in {run.mode} mode; train into a new folder for {start.mode} mode")
+    run.mode, run.seed = start.mode or run.mode, int(run.seed if start.seed is None else start.seed)
+    settings = Settings.of(start.settings, run.settings if resumes else Settings.default(run.mode))
+    for name in Sizes._fields if resumes else ():
+        if getattr(settings, name) != getattr(run.settings, name):
+            raise Error(
+                f"the networks of {run.folder} have {name}={getattr(run.settings, name)}; train into a new folder"
+            )
+    run.settings = settings
+
+
+def _is_named(source: str | os.PathLike[str] | None, name: str) -> bool:
+    """A run's folder of that name wins."""
+    return str(source) == name and not Run.exists(Path(name))
+
+
+def _begin(run: Run, start: Start) -> Agent | None:
+    """Settle a new run's first weights, and return them if the command named trained ones."""
+    has_shipped = run.mode == "guided" and shipped_weights(run.kind).exists()
+    run.from_random = _is_named(start.source, RANDOM) or (start.source is None and not has_shipped)
+    if run.from_random:
+        return None
+    agent = run.first_agent() if start.source is None else _first_agent(start.source, run)
+    for name, size in agent.sizes._asdict().items():
+        if name in start.settings and getattr(run.settings, name) != size:
+            raise Error(f"the weights to start from have {name}={size}; for another, give --start-from random")
+    run.settings = dataclasses.replace(run.settings, **agent.sizes._asdict())
+    return None if start.source is None else agent
+
+
+def _first_agent(source: str | os.PathLike[str], run: Run) -> Agent:
+    if not _is_named(source, SHIPPED):
+        if (other := open_for(source, run.kind)).mode != run.mode:
+            raise Error(f"{source} is a run in {other.mode} mode; give --mode {other.mode}, or --start-from random")
+        return other.agent()
+    if run.mode == "free" or not (path := shipped_weights(run.kind)).exists():
+        raise Error(f"the package has no weights for {run.kind} in {run.mode} mode; give --start-from random")
+    return Agent.read(path, SHIPPED, run.kind)
 
 
 def _compare_start(run: Run, source: str | os.PathLike[str]) -> None:
@@ -139,10 +189,12 @@ def _compare_start(run: Run, source: str | os.PathLike[str]) -> None:
 
     The command that began a run also resumes it, so different weights are reported and ignored.
     """
+    if run.from_random and _is_named(source, RANDOM):
+        return
     if not run.first_weights.exists():
         raise Error(f"{run.folder} has weights of its own; to start from {source}, train into a new folder")
     try:
-        now, then = _first_agent(source, run.kind).weights, read_weights(run.first_weights)
+        now, then = _first_agent(source, run).weights, read_weights(run.first_weights)
         if all(np.array_equal(now[name], then.get(name, ())) for name in now):
             return
         cause = f"it did not begin with the present weights of {source}"

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -34,10 +34,16 @@ def train(
     target: Annotated[
         list[str] | None, typer.Option(help="As for tune; may be repeated. By default the run's own, or auto.")
     ] = None,
-    start_from: Annotated[Path | None, typer.Option(help="Weights to fine-tune: a training run, or shipped.")] = None,
+    start_from: Annotated[
+        Path | None, typer.Option(help="The first weights: random, shipped, or a training run's.")
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="guided, or free for bare primitives.")] = None,
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 10,
     learning: Annotated[float, typer.Option(help="The share of the time spent learning; 1 measures nothing.")] = 0.35,
-    seed: int = 0,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter; may be repeated.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="By default the run's own, or 0.")] = None,
     model: Annotated[
         str | None,
         typer.Option(help="module:name of a function that returns (model, inputs), to train on its operators."),
@@ -53,28 +59,45 @@ def train(
         *(read_specs(file) if file else ()),
         *(_operators(model) if model else ()),
     ]
-    printed: list[int] = []
+    if odd := [text for text in settings or () if "=" not in text]:
+        raise Error(f"--set {odd[0]} has no value; write --set NAME=VALUE")
+    given = {name.strip(): value for name, _, value in (text.partition("=") for text in settings or ())}
     try:
         with progress_bar() as bar:
             task = bar.add_task("starting", total=1)
 
             def show(run: "Run", activity: str, done: float) -> None:
                 bar.update(task, description=f"{activity:10} {run.figures['records']:.0f} kernels", completed=done)
-                if printed and printed[-1] != run.rounds:
-                    figures = ", ".join(form.format(run.figures[t]) for t, form in _SHOWN.items() if t in run.figures)
-                    print(f"round {run.rounds}, {run.seconds / 60:.1f} min: {figures}", file=sys.stderr)
-                printed[:] = [run.rounds]
+                if activity == "reporting":
+                    print(_line(run), file=sys.stderr)
 
-            options = {"suite": suite, "held_out": held_out or (), "target": target, "learning": learning, "ray": ray}
-            run = rlsched.train(out, own, start_from=start_from, minutes=minutes, seed=seed, progress=show, **options)  # type: ignore[arg-type]
+            options: dict[str, Any] = {
+                "suite": suite,
+                "held_out": held_out or (),
+                "target": target,
+                "learning": learning,
+                "ray": ray,
+            }
+            options |= {"mode": mode, "settings": given}
+            run = rlsched.train(out, own, start_from=start_from, minutes=minutes, seed=seed, progress=show, **options)
     except KeyboardInterrupt:
         print(f"interrupted: what was done is saved in {out}, and the same command resumes it")
         raise typer.Exit(130) from None
     if "held_out/policy_over_start" in run.figures:
         before, after = (run.figures[f"held_out/gflops_{name}"] for name in ("start", "policy"))
         where = "held-out" if run.held_out else "training"
-        print(f"8 trials on {where} workloads: {before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x")
+        print(
+            f"greedy kernels on {where} workloads: {before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x"
+        )
     print(f"trained: use it with `rlsched tune SPEC --policy {out}`")
+
+
+def _line(run: "Run") -> str:
+    """The greedy share is drawn as a bar, so that the lines make a curve."""
+    figures = ", ".join(form.format(run.figures[tag]) for tag, form in _SHOWN.items() if tag in run.figures)
+    if (share := run.figures.get("held_out/greedy_share")) is not None:
+        figures = f"greedy share {share:.2f} {'#' * min(24, round(20 * share)):24} {figures}"
+    return f"round {run.rounds:2}, {run.seconds / 60:4.1f} min: {figures}"
 
 
 def _operators(name: str) -> "list[Workload]":

@@ -1,14 +1,15 @@
-"""A finished schedule's analytic times and features.
+"""A finished schedule's counts, and from them its analytic time and its features."""
 
-Trained weights depend on both, so a change to either needs a new FEATURES_VERSION.
-"""
-
+import functools
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rlsched.cost.analytic import cpu, cuda
+from rlsched.cost.analytic import cpu as cpu_formula
+from rlsched.cost.analytic import cuda as cuda_formula
+from rlsched.cost.counts import cpu as cpu_counts
+from rlsched.cost.counts import cuda as cuda_counts
 from rlsched.cost.features import cpu as cpu_features
 from rlsched.cost.features import cuda as cuda_features
 from rlsched.cost.memory import total_bytes
@@ -16,74 +17,59 @@ from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 from rlsched.targets import CpuTarget, Target
 
-FEATURES_VERSION = 2
-Features = cpu_features.CpuFeatures | cuda_features.CudaFeatures
-# CPU and CUDA nests have equally many features. The cost model reads them all, and observations carry the first
-# NEST_FEATURES.
-MODEL_FEATURES = len(cpu_features.CpuFeatures._fields)
-NEST_FEATURES = cpu_features.CpuFeatures._fields.index("cycles_over_fork")
-SUMMARY_FEATURES = NEST_FEATURES + 3
+# Trained weights depend on these features, on the facts of rlsched.space and on the observations' columns.
+FEATURES_VERSION = 3
+FEATURE_NAMES = {"cpu": cpu_features.CpuFeatures._fields, "cuda": cuda_features.CudaFeatures._fields}
+_PROFILED = 32  # The first features, which tell one workload's schedules apart.
 
 
-class Analysis(NamedTuple):
-    """One entry for each nest that runs in a call. The seconds are analytic estimates, never measurements."""
+class Analysis:
+    """Its lists have an entry for each nest that runs in a call. The seconds are estimates, never measurements."""
 
-    stages: list[str]
-    seconds: list[float]
-    features: list[Features]
-    heaviest: int
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self.schedule, self.target = schedule, target
+        folded, data_bytes = schedule.folded(), total_bytes(schedule)
+        self.counts: list[Any] = []
+        for root in schedule.roots():
+            if root.stage.name in folded:
+                continue
+            if isinstance(target, CpuTarget):
+                self.counts += [cpu_counts.count(schedule, nest, target, data_bytes) for nest in schedule.family(root)]
+            else:
+                launch, family = cuda_counts.occupancy(schedule, root, target), schedule.family(root)
+                self.counts += [cuda_counts.count(schedule, nest, target, data_bytes, launch) for nest in family]
+
+    @functools.cached_property
+    def seconds(self) -> list[float]:
+        formula = cpu_formula if self.target.kind == "cpu" else cuda_formula
+        return list(map(formula.seconds, self.counts))
 
     @property
     def log_seconds(self) -> float:
         return math.log(sum(self.seconds))
 
-    def focus(self, stage: str = "") -> int:
-        """The nest that does a stage's work, which cache_write or rfactor may have moved; else the heaviest."""
-        for name in (f"{stage}_parts", f"{stage}_local", stage):
-            if name in self.stages:
-                return self.stages.index(name)
-        return self.heaviest
+    @functools.cached_property
+    def features(self) -> list[Any]:
+        return list(map((cpu_features if self.target.kind == "cpu" else cuda_features).features, self.counts))
 
-    def profile(self) -> tuple[float, ...]:
-        """A vector that distinguishes one workload's schedules.
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        """What a learned cost model reads: each nest's features, and last its points on the busiest core."""
+        return np.array([(*row, own.load) for row, own in zip(self.features, self.counts, strict=True)], np.float32)
 
-        It is the summary, followed by the features of the other nests weighted by their share of the time.
-        """
-        summary, total = self.summary(), sum(self.seconds)
-        others = [
-            (own / total, row[:NEST_FEATURES])
-            for n, (own, row) in enumerate(zip(self.seconds, self.features, strict=True))
-            if n != self.heaviest
-        ]
-        return (*summary, *(np.einsum("i,ij->j", *zip(*others, strict=True)) if others else [0.0] * NEST_FEATURES))
+    @property
+    def heaviest(self) -> int:
+        return max(range(len(self.counts)), key=lambda n: self.counts[n].nest.stage.points)
 
-    def summary(self, stage: str = "") -> tuple[float, ...]:
-        at, total = self.focus(stage), sum(self.seconds)
-        rest = 1 - self.seconds[at] / total
-        return (*self.features[at][:NEST_FEATURES], rest, math.log2(len(self.stages)) / 2, math.log10(total) / 2 + 2)
-
-
-def analyse(schedule: Schedule, target: Target) -> Analysis:
-    folded, data_bytes = schedule.folded(), total_bytes(schedule)
-    nests, seconds, features = [], [], list[Features]()
-    for root in schedule.roots():
-        if root.stage.name in folded:
-            continue
-        nests += (family := schedule.family(root))
-        if isinstance(target, CpuTarget):
-            for nest in family:
-                seconds.append((on_cpu := cpu.estimate(schedule, nest, target, data_bytes)).seconds)
-                features.append(cpu_features.features(on_cpu))
-        else:
-            launch = cuda.occupancy(schedule, root, target)
-            for nest in family:
-                seconds.append((on_gpu := cuda.estimate(schedule, nest, target, data_bytes, launch)).seconds)
-                features.append(cuda_features.features(schedule, nest, target, data_bytes, launch, on_gpu))
-    points = [nest.stage.points for nest in nests]
-    return Analysis([nest.stage.name for nest in nests], seconds, features, points.index(max(points)))
+    @functools.cached_property
+    def profile(self) -> np.ndarray:
+        """A vector that distinguishes one workload's schedules: the heaviest nest, and the others by their time."""
+        rows, shares, at = self.table[:, :_PROFILED], np.array(self.seconds) / sum(self.seconds), self.heaviest
+        others = np.einsum("i,ij->j", shares, rows) - shares[at] * rows[at]
+        return np.concatenate([rows[at], others, [1 - shares[at], math.log2(len(rows)) / 2, self.log_seconds / 4]])
 
 
 def analysis_of(candidate: Candidate, target: Target) -> Analysis:
     if candidate.analysis is None:
-        candidate.analysis = analyse(candidate.schedule, target)
+        candidate.analysis = Analysis(candidate.schedule, target)
     return candidate.analysis

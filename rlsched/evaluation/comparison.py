@@ -1,8 +1,8 @@
 """Comparing search methods: how near each comes to the best known kernel, by trials and by seconds."""
 
 import contextlib
+import dataclasses
 import functools
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,23 +13,26 @@ from rlsched.agents.models.agent import Agent, one_thread
 from rlsched.agents.search.evolution import EvolutionarySearch
 from rlsched.agents.search.guide import Guide
 from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy, search
+from rlsched.agents.training.data import analysed
 from rlsched.agents.training.learner import Learner
 from rlsched.agents.training.runs import Run
 from rlsched.backends.artifact import Artifact
-from rlsched.cost.analysis import analyse
+from rlsched.cost.analysis import Analysis
 from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
+from rlsched.measure.batches import Setup
+from rlsched.measure.cores import Cores
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records, home
 from rlsched.measure.session import Session, setting_of
 from rlsched.schedule import Schedule, replay
-from rlsched.space import Candidate, Space
+from rlsched.space import Candidate, Extensions, Space
 from rlsched.targets import Target
 from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
-_IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 12, 8, 2
+_IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 24, 8, 2
 _SIDE_BY_SIDE = 24  # The most kernels that are loaded and timed together.
 _TIMINGS = 3  # Timings averaged into each figure. Each reloads the kernels, since memory placement affects their times.
 
@@ -51,14 +54,15 @@ class NearestStored:
 
 def imitator(run: Run) -> Agent:
     """An agent with the run's cost model, and a policy trained by imitation alone, without PPO."""
-    agent = Agent("imitation")
-    if run.weights_before_ppo.exists():
-        agent.load(run.weights_before_ppo)
-        return agent
-    agent.cost_model.load_state_dict(run.agent().cost_model.state_dict())
-    with contextlib.closing(run.records()) as records, one_thread():
-        Learner(agent, np.random.default_rng(0)).imitate(run.data(records), math.inf, _IMITATION_EPOCHS)
-    return agent
+    agent = run.agent()
+    fresh = Agent("imitation", run.kind, agent.sizes, run.seed, run.mode == "free")
+    fresh.cost_model.load_state_dict(agent.cost_model.state_dict())
+    settings = dataclasses.replace(run.settings, imitation_share=1, fit_steps=0)
+    with contextlib.closing(run.records()) as records, contextlib.closing(Cores(Setup())) as cores, one_thread():
+        data, learner = analysed(run.data(records), cores), Learner(fresh, settings, Extensions(), cores, [run.seed], 1)
+        for update in range(updates := _IMITATION_EPOCHS * len(data) // settings.groups):
+            learner.update(data, list(data), update / updates)
+    return fresh
 
 
 def built_in_methods(learned: Guide | None, run: Run | None) -> dict[str, Callable[[], Method]]:
@@ -106,7 +110,7 @@ def compare(
         search(EvolutionarySearch(Guide()), State.start(workload, target), session, long_trials, random)
         anchor, ranked = session.winner(_LONG_SHORTLIST)[2], session.ranked()
     schedules = [replay(workload, record.trace) for record in ranked]
-    analyses = [analyse(schedule, target) for schedule in schedules]
+    analyses = [Analysis(schedule, target) for schedule in schedules]
     # The search's own timings drift by more than the cost models differ, so each model's top picks are re-timed.
     picks = {
         name: [_checked(session, schedules[n]) for n in guide.predict(analyses)[0].argsort()[:8]]
@@ -145,7 +149,7 @@ def _curve(
         began, random = time.monotonic(), np.random.default_rng(seed)
         # Use a new Space: it caches completions, so a shared one would make later methods look quicker.
         space, session, strategy = Space(workload, target), Session(workload, target, None), method()
-        start = State(space, space.default)
+        start = State.of(space)
         for trials in own:
             search(strategy, start, session, trials, random)
             searched = time.monotonic()

@@ -77,7 +77,8 @@ def unroll(body: Body) -> Body:
             return (loop,)
         group, rest = Var(f"{loop.var.name}.group", loop.var.extent // factor), Var(f"{loop.var.name}.rest", factor - 1)
         groups, left = loop.extent // factor, loop.extent % factor
-        main = For(group, groups, SERIAL, copies(loop, group * factor, factor))
+        notes = tuple([(key, -(-steps // factor)) for key, steps in loop.notes if key == "prefetch"])
+        main = For(group, groups, SERIAL, copies(loop, group * factor, factor), notes)
         tail = () if left is ZERO else (For(rest, left, SERIAL, copies(loop, groups * factor + rest, 1)),)
         return when(loop.extent > 0, (main, *tail))
 

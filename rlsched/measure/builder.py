@@ -25,7 +25,7 @@ ExportHook = Callable[[Artifact], Artifact]
 _BUILDS_PER_WORKER = 2000
 
 
-class _Service:
+class BuildService:
     role = "build"
 
     def __init__(self, build: BuildHook | None, export: ExportHook | None) -> None:
@@ -68,7 +68,7 @@ class Builder:
     def _start(self) -> Worker:
         # Turn OpenMP's binding off, or a hook that imports torch would pin every worker to the same core.
         environment = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "false"}
-        return Worker("build", functools.partial(_Service, *self.hooks), environment)
+        return Worker("build", functools.partial(BuildService, *self.hooks), environment)
 
     @one_thread_at_a_time()
     def warm_up(self, count: int) -> None:

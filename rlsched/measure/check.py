@@ -55,6 +55,9 @@ def mismatch(actual: Any, expected: Any, scale: float | None = None) -> str | No
     for start in range(0, theirs.size, _PIECE):
         a, b = ours[start : start + _PIECE], theirs[start : start + _PIECE]
         with np.errstate(all="ignore"):
+            # Nearly always every error is within the smallest tolerance, which is much quicker to see.
+            if is_rounded and scale and max((error := a - b).max(), -error.min()) <= TOLERANCE * scale:
+                continue
             right = a == b
             if is_rounded:
                 # Compare a quotient, so that an infinite reference value does not give an infinite tolerance.
@@ -141,10 +144,16 @@ class Bench:
             block.fill(_POISON)
 
     def why_wrong(self) -> str | None:
-        xp, inputs = self._xp, len(self._originals)
+        return self.why_inputs_changed() or self.why_outputs_wrong()
+
+    def why_inputs_changed(self) -> str | None:
         for buffer, block, original in zip(self._workload.inputs, self._blocks, self._originals, strict=False):
-            if not xp.array_equal(block, original):
+            if not self._xp.array_equal(block, original):
                 return f"it changed its input {buffer.name}"
+        return None
+
+    def why_outputs_wrong(self) -> str | None:
+        inputs = len(self._originals)
         for n, buffer in enumerate(self._workload.outputs):
             block, output, answer = self._blocks[inputs + n], self._outputs[n], self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():

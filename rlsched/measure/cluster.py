@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import math
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +20,12 @@ from rlsched.backends.artifact import CODEGEN_VERSIONS, Artifact
 from rlsched.errors import Error
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
+from rlsched.measure.batches import Setup
 from rlsched.measure.builder import Builder, Constants
+from rlsched.measure.cores import Cores, Job, Request
 from rlsched.measure.node import NodeService
 from rlsched.measure.pool import Failure
+from rlsched.measure.records import Record
 from rlsched.measure.runner import Runner
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
@@ -54,7 +58,7 @@ def _with_users_code(*things: Any) -> bytes:
 
 
 def _leaves(thing: Any) -> Iterator[Any]:
-    if type(thing) in (tuple, list, dict):
+    if isinstance(thing, tuple | list | dict) and not isinstance(thing, Record):
         for part in thing.values() if isinstance(thing, dict) else thing:
             yield from _leaves(part)
     else:
@@ -67,24 +71,31 @@ class _Actor:
 
     handle: Any
     workers: int
+    processes: int  # of its `Cores`
     may_time: bool = True
     is_busy: bool = False
     devices: dict[str, Target | None] = field(default_factory=dict)
 
 
 class Cluster:
-    """A Ray cluster whose `builder` and `runner` replace the local ones, with the same timeouts and hooks."""
+    """A Ray cluster whose `builder`, `runner` and `cores` replace the local ones, with the same timeouts and hooks."""
 
     def __init__(
-        self, builder: Builder | None, runner: Runner | None, service: type[NodeService] = NodeService
+        self,
+        builder: Builder | None,
+        runner: Runner | None,
+        service: type[NodeService] = NodeService,
+        passes: Sequence[tuple[int, Pass]] = (),
     ) -> None:
         builder, runner = builder or Builder(), runner or Runner()
         building = dict(zip(("timeout", "build", "export"), (builder.timeout, *builder.hooks), strict=True))
         names = ("timeout", "flush_cache", "allocate", "evaluate", "cleanup")
         running = dict(zip(names, (runner.timeout, runner.flush_cache, *runner.hooks), strict=True))
-        self.actors, self._free = _reserve(service, _with_users_code(building, running)), threading.Condition()
+        options = _with_users_code(building, running, Setup.of(builder, runner, passes))
+        self.actors, self._free = _reserve(service, options), threading.Condition()
         self.threads = ThreadPoolExecutor(len(self.actors))
         self.builder, self.runner = _Builder(self, building), _Runner(self, running)
+        self.cores = _Cores(self)
 
     def resolve(self, name: str | Target) -> Target:
         """This machine's hardware if a node has it too, and else the commonest in the cluster."""
@@ -150,7 +161,8 @@ def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
         pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         for own_cpus, own_gpus in [(cpus, 0)] * bool(cpus) + [(0, 1)] * gpus:
             remote = ray.remote(service).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
-            actors.append(_Actor(remote.remote(options, max(1, own_cpus)), own_cpus))
+            processes = max(1, own_cpus or cpus // gpus)
+            actors.append(_Actor(remote.remote(options, processes), own_cpus, processes))
     greetings = [actor.handle.start.remote() for actor in actors]
     ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
     ready, claimed, cause = [], collections.defaultdict[str, set[int]](set), "it has no CPUs"
@@ -245,8 +257,37 @@ class _Runner(Runner):
         return self._cluster.ask(self._cluster.timers(target), "runner", method, *arguments)
 
 
+class _Cores(Cores):
+    """A node gets a few requests for each of its workers at a time, and shares them out itself."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self.workers = cluster, sum(actor.workers for actor in cluster.actors)
+
+    def warm_up(self) -> None:
+        pass
+
+    def map(
+        self, job: Job[Request], requests: Iterable[Request], target: Target | None = None
+    ) -> Iterator[tuple[Request, Any]]:
+        cluster, waiting = self._cluster, iter(requests)
+        actors = cluster.timers(target) if target else [actor for actor in cluster.actors if actor.workers]
+        size, running = 2 * max([1, *(actor.processes for actor in actors)]), dict[Future[Any], list[Request]]()
+        while True:
+            while len(running) < max(1, len(actors)) and (part := list(itertools.islice(waiting, size))):
+                running[cluster.threads.submit(cluster.ask, actors, "cores", "run_all", job, part, target)] = part
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield from zip(running.pop(future), future.result(), strict=True)
+
+    def close(self) -> None:
+        pass
+
+
 @contextlib.contextmanager
-def connected(address: str, builder: Builder | None = None, runner: Runner | None = None) -> Iterator[Cluster]:
+def connected(
+    address: str, builder: Builder | None = None, runner: Runner | None = None, passes: Sequence[tuple[int, Pass]] = ()
+) -> Iterator[Cluster]:
     """A connection to Ray that the caller already has is used, and left open."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
@@ -257,4 +298,4 @@ def connected(address: str, builder: Builder | None = None, runner: Runner | Non
                     f"cannot reach a Ray cluster at {address!r} ({error}); start one, or leave out ray"
                 ) from error
             stack.callback(ray.shutdown)
-        yield stack.enter_context(contextlib.closing(Cluster(builder, runner)))
+        yield stack.enter_context(contextlib.closing(Cluster(builder, runner, passes=passes)))

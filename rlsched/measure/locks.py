@@ -34,16 +34,23 @@ def one_thread_at_a_time() -> Iterator[None]:
         yield
 
 
-def exclusive_use(target: Target) -> contextlib.AbstractContextManager[None]:
-    """Lock the device for a timing. For a CPU, that locks each core that this process may use."""
+def exclusive_use(
+    target: Target, cpus: Iterable[int] | None = None, seconds: float | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Lock the device for a timing. For a CPU, that locks `cpus`, or each that this process may use.
+
+    `seconds` is the longest wait, in place of the usual one.
+    """
     if isinstance(target, CpuTarget):
-        return _locked("cpu", usable_cpus(), fcntl.LOCK_EX)
-    return _locked(_name(target), [0], fcntl.LOCK_EX)
+        return _locked("cpu", cpus or usable_cpus(), fcntl.LOCK_EX, seconds)
+    return _locked(_name(target), [0], fcntl.LOCK_EX, seconds)
 
 
-def sharing_the_cpu() -> contextlib.AbstractContextManager[None]:
+def sharing_the_cpu(
+    cpus: Iterable[int] | None = None, seconds: float | None = None
+) -> contextlib.AbstractContextManager[None]:
     """A shared lock for builds and checks, which may run beside one another but not beside a timing."""
-    return _locked("cpu", usable_cpus(), fcntl.LOCK_SH)
+    return _locked("cpu", cpus or usable_cpus(), fcntl.LOCK_SH, seconds)
 
 
 def _name(target: CudaTarget) -> str:
@@ -53,7 +60,7 @@ def _name(target: CudaTarget) -> str:
 
 
 @contextlib.contextmanager
-def _locked(name: str, units: Iterable[int], mode: int) -> Iterator[None]:
+def _locked(name: str, units: Iterable[int], mode: int, seconds: float | None) -> Iterator[None]:
     with _THIS.lock, contextlib.ExitStack() as stack:
         if name not in _THIS.held:
             path = Path(tempfile.gettempdir(), f"rlsched-{os.getuid()}-{name}.lock")
@@ -61,11 +68,10 @@ def _locked(name: str, units: Iterable[int], mode: int) -> Iterator[None]:
             stack.callback(_THIS.held.discard, name)
             _THIS.held.add(name)
             if name == "cpu":
-                _THIS.waited_in_vain = not _take(
-                    file, units, mode, 0 if _THIS.waited_in_vain else _MOST_CPU_WAIT_SECONDS
-                )
+                usual = 0 if _THIS.waited_in_vain else _MOST_CPU_WAIT_SECONDS
+                _THIS.waited_in_vain = not _take(file, units, mode, seconds or usual)
             else:
-                _take(file, units, mode, _MOST_GPU_WAIT_SECONDS)
+                _take(file, units, mode, seconds or _MOST_GPU_WAIT_SECONDS)
         yield
 
 
@@ -86,10 +92,10 @@ def _take(file: int, units: Iterable[int], mode: int, seconds: float) -> bool:
 
 def _lock_byte(file: int, byte: int, mode: int, deadline: float) -> bool:
     # Always wait briefly: another process may hold the byte for only a moment.
-    patience = max(deadline, time.monotonic() + 0.003)
+    patience = max(deadline, (began := time.monotonic()) + 0.003)
     while time.monotonic() < patience:
         with contextlib.suppress(BlockingIOError, PermissionError):
             fcntl.lockf(file, mode | fcntl.LOCK_NB, 1, byte)
             return True
-        time.sleep(0.001)
+        time.sleep(min(0.008, 0.001 + (time.monotonic() - began) / 16))  # Each wake-up disturbs the timing a little.
     return False

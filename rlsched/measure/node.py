@@ -8,6 +8,7 @@ from rlsched import targets
 from rlsched.backends.artifact import CODEGEN_VERSIONS
 from rlsched.errors import Error
 from rlsched.measure.builder import Builder
+from rlsched.measure.cores import Cores
 from rlsched.measure.runner import Runner
 from rlsched.targets import Target
 from rlsched.targets.threads import usable_cpus
@@ -21,8 +22,9 @@ class NodeService:
 
     def start(self) -> tuple[dict[str, int], str, frozenset[int]]:
         """The code generators' versions, which machine this is, and the cores that it may use."""
-        building, running = pickle.loads(self._options)
-        self._tools = {"builder": Builder(workers=self._workers, **building), "runner": Runner(**running)}
+        building, running, setup = pickle.loads(self._options)
+        builder, cores = Builder(workers=self._workers, **building), Cores(setup, self._workers)
+        self._tools = {"builder": builder, "runner": Runner(**running), "cores": cores}
         return CODEGEN_VERSIONS, Path("/proc/sys/kernel/random/boot_id").read_text(), usable_cpus()
 
     def resolve(self, name: str) -> Target | None:

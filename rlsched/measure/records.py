@@ -35,6 +35,7 @@ CREATE TABLE IF NOT EXISTS finders (
     PRIMARY KEY (workload, setting, finder, code)
 )
 """
+_REVISE = "UPDATE records SET latency = ? WHERE workload = ? AND setting = ? AND code = ? AND failure IS NULL"
 _CHOSEN = "(instr(lower(name), lower(:match)) OR instr(lower(setting), lower(:match)))"
 # `nearest` looks through this many of the latest workloads and compares this many, to stay quick in a large store.
 _LATEST, _COMPARED = 1000, 128
@@ -193,6 +194,14 @@ class Records:
             if finder:
                 self._credit(workload, setting, [record.code], finder)
 
+    @_unless_optional
+    def add_all(self, workload: Workload, setting: str, records: Sequence[Record]) -> None:
+        """In one transaction. A record that is already stored keeps its place, and takes the new latency."""
+        with self._transaction():
+            for record in records:
+                if not self._db.execute(_REVISE, (record.latency, workload.key, setting, record.code)).rowcount:
+                    self._insert(workload, setting, record)
+
     def _insert(self, workload: Workload, setting: str, record: Record) -> None:
         if not self._execute("SELECT 1 FROM workloads WHERE key = ?", workload.key):
             definition = json.dumps(workload.to_json())
@@ -217,9 +226,8 @@ class Records:
     @_unless_optional
     def revise(self, workload: Workload, setting: str, records: Sequence[Record]) -> None:
         """Replace the records' latencies with better figures."""
-        sql = "UPDATE records SET latency = ? WHERE workload = ? AND setting = ? AND code = ? AND failure IS NULL"
         with self._transaction():
-            self._db.executemany(sql, [(record.latency, workload.key, setting, record.code) for record in records])
+            self._db.executemany(_REVISE, [(record.latency, workload.key, setting, record.code) for record in records])
 
     @_unless_optional
     def mark_winner(self, workload: Workload, setting: str, code: str, latency: float) -> None:

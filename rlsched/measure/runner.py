@@ -38,7 +38,7 @@ _IDLE_CPU_SECONDS, _LARGE_BYTES = 30, 320 << 20
 _DEVICES_UNAVAILABLE = 46  # in cudaError_t
 
 
-class _Service:
+class RunService:
     role = "run"
 
     def __init__(
@@ -71,9 +71,12 @@ class _Service:
             self.xp, self.timer = cupy, CudaTimer(flush_cache)
 
     def __call__(self, method: str, *arguments: Any) -> Any:
+        self.restart()
+        return getattr(self, method)(*arguments)
+
+    def restart(self) -> None:
         if isinstance(self.timer, CpuTimer):
             self.timer.restart()
-        return getattr(self, method)(*arguments)
 
     def prepare(self, workload: Workload) -> None:
         """Compute the inputs and the reference on the host, which needs no lock on the device."""
@@ -104,8 +107,10 @@ class _Service:
             self.xp.get_default_memory_pool().free_all_blocks()
 
     def _load(self, artifact: Artifact) -> Callable[[], None]:
-        """Load a kernel, run it once on poisoned memory, and return a function that runs it again."""
-        executable = backends.load(artifact, self.target)
+        return self.first_run(backends.load(artifact, self.target))
+
+    def first_run(self, executable: backends.Executable) -> Callable[[], None]:
+        """Run a kernel once on poisoned memory, and return a function that runs it again."""
         executable.poisons = True
         executable.setup(self.bench.addresses)
         executable.run(self.bench.addresses)
@@ -121,6 +126,15 @@ class _Service:
         if not (samples.size and ((samples > 0) & (samples < math.inf)).all()):
             raise Error(f"the evaluate hook returned {given!r}; it must return a list of positive seconds")
         return float(np.median(samples))
+
+    def turn(self, run: Callable[[], None], cutoff: float) -> float:
+        """One of the several short timings that a kernel gets in a batch."""
+        try:
+            is_brief = isinstance(self.timer, CpuTimer) and not self.evaluate
+            return self.timer.shortest(run, cutoff) if is_brief else self._time(run, cutoff)  # type: ignore[union-attr]
+        finally:
+            if self.cleanup:
+                self.cleanup()
 
     def measure(self, artifact: Artifact, cutoff: float | None) -> float | Failure | None:
         try:
@@ -188,7 +202,7 @@ class Runner:
             self.close()
             # Pinned threads never share a core, and no BLAS pool is left spinning beside them.
             pinned = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores", "OPENBLAS_NUM_THREADS": "1"}
-            make = functools.partial(_Service, target, self.flush_cache, *self.hooks)
+            make = functools.partial(RunService, target, self.flush_cache, *self.hooks)
             self._worker, self._target = Worker("run", make, pinned if target.kind == "cpu" else {}), target
         if not isinstance(target, CpuTarget):
             self._stop_when_idle(_IDLE_PREPARED_SECONDS)

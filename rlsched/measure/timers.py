@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from rlsched.backends.cpu.peak import FmaLoop
-from rlsched.measure.stalls import Stopwatch
+from rlsched.measure.stalls import Stalled, Stopwatch
 from rlsched.targets import CpuTarget
 
 _SAMPLES = 5
@@ -14,7 +14,7 @@ _SAMPLES = 5
 class CpuTimer:
     """Runs a fixed probe between samples, and retakes a sample if a probe next to it ran slow."""
 
-    _SAMPLE_SECONDS, _TOTAL_SECONDS = 2e-4, 3e-3
+    _SAMPLE_SECONDS, _TOTAL_SECONDS, _SLOW_SECONDS = 2e-4, 3e-3, 4e-3
     _PROBE_STEPS, _DRIFT, _PATIENCE = 15_000, 1.15, 3
 
     def __init__(self, target: CpuTarget) -> None:
@@ -34,6 +34,13 @@ class CpuTimer:
         """A few samples for one round of a comparison, after a call that warms the caches."""
         calls = self._SAMPLE_SECONDS / self._sample(run, 1)
         return [self._sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
+
+    def shortest(self, run: Callable[[], None], cutoff: float) -> float:
+        """Of two samples, the first of which also warms the caches. One is enough of a slow kernel."""
+        if (first := self._sample(run, 1)) > max(cutoff, 1e-3) or first > self._SLOW_SECONDS:
+            return first
+        second = self._sample(run, max(1, round(self._SAMPLE_SECONDS / first)))
+        return min(first, second, key=lambda seconds: (isinstance(seconds, Stalled), seconds))
 
     def __call__(self, run: Callable[[], None], cutoff: float) -> list[float]:
         """Gives up early on a kernel that takes longer than `cutoff`."""

@@ -34,8 +34,8 @@ def follow_torch() -> None:
         openmp().omp_set_max_active_levels(0)
 
 
-def _end_threads() -> None:
-    """A child would wait for ever for the parent's OpenMP threads. Each process starts its own when it needs them."""
+def end_threads() -> None:
+    """End OpenMP's threads, which start again when they are needed. A child would wait for ever for its parent's."""
     openmp().omp_pause_resource_all(_PAUSE_SOFT)
 
 
@@ -47,4 +47,4 @@ def _start_child() -> None:
             own._at_fork_reinit()
 
 
-os.register_at_fork(before=_end_threads, after_in_child=_start_child)
+os.register_at_fork(before=end_threads, after_in_child=_start_child)

@@ -226,6 +226,11 @@ class Schedule:
             return frozenset()
         return _constant_stages(self.flow, workload.inputs, workload.constants, workload.outputs)
 
+    def constant_buffers(self) -> frozenset[str]:
+        """The names of the constant inputs, and of the stages that depend on them alone."""
+        inputs, constants = self.workload.inputs, self.workload.constants
+        return self.constant_stages().union([inputs[position].name for position in constants])
+
     def folded(self) -> frozenset[str]:
         """The stages that run once ahead of the calls: the constant ones, unless they are inside one that is not."""
         roots = [nest for name in self.constant_stages() if (nest := self.nests[name]).host is None]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlsched.errors import Error
 from rlsched.schedule import Schedule
+from rlsched.space.facts import Describe
 from rlsched.targets import Target
 
 Value = TypeVar("Value", int, str)
-PARALLEL_KEY = "parallel"  # The key of the decision that sets the schedule's "parallel" annotation.
 
 
 class Topic(IntEnum):
@@ -37,6 +37,7 @@ class Topic(IntEnum):
     INLINE = 18
     LAYOUT = 19
     OTHER = 20
+    PREFETCH = 21
 
 
 class Decision(NamedTuple):
@@ -49,8 +50,14 @@ class Decision(NamedTuple):
     value: Any
 
 
+class Paused(BaseException):
+    """Unwinds a rule that has asked for a decision not yet taken. A rule's own `except Exception` lets it through."""
+
+
 class Chooser:
     """Supplies a rule's decisions: the value in `wanted` where there is one, and else the rule's default."""
+
+    __slots__ = ("_draw", "_is_plain", "_pause_at", "describers", "made", "target", "wanted")
 
     def __init__(
         self,
@@ -58,22 +65,52 @@ class Chooser:
         wanted: Mapping[str, Any],
         made: Sequence[Decision] = (),
         draw: Callable[[Sequence[Any]], Any] | None = None,
+        is_plain: bool = False,
+        pause_at: int | None = None,
     ) -> None:
-        """`draw`, if given, picks from the options in place of the defaults."""
-        self.target, self.wanted, self.made, self._draw = target, wanted, list(made), draw
+        """In place of the defaults, `draw` picks from the options, and `is_plain` takes the plainest values.
 
-    def __call__(self, topic: Topic, stage: str, detail: str, options: Sequence[Value], default: Value) -> Value:
-        """The default, together with the defaults that follow it, must give a valid schedule."""
+        The rules are paused once they have asked for the decision at position `pause_at`.
+        """
+        self.target, self.wanted, self.made = target, wanted, list(made)
+        self._draw, self._is_plain, self._pause_at = draw, is_plain, pause_at
+        self.describers: list[Describe | None] = []  # of the decisions that this chooser has added
+
+    def __call__(
+        self,
+        topic: Topic,
+        stage: str,
+        detail: str,
+        options: Sequence[Value],
+        default: Value,
+        plainest: Value | None = None,
+        describe: Describe | None = None,
+    ) -> Value:
+        """The default, together with the defaults that follow it, must give a valid schedule.
+
+        `plainest` is the option that optimises nothing, and `describe` gives a policy the facts about an option.
+        """
         if len(options) == 1:
             return options[0]
         key = f"{stage}.{detail}" if stage else detail
         if not len(options):
             raise Error(f"the decision {key} has no options; give at least one, or leave the stage alone")
-        value = self.wanted.get(key, self._draw(options) if self._draw else default)
-        # An earlier decision may have changed the options. The parallel mutator brings values of its own.
-        if value not in options and key != PARALLEL_KEY:
-            value = nearest(options, value) if isinstance(value, int) and not isinstance(default, str) else default
+        if self._draw:
+            default = self._draw(options)
+        elif self._is_plain and plainest is not None:
+            default = plainest
+        value = self.wanted.get(key, default)
+        if value not in options:  # An earlier decision has changed the options.
+            if isinstance(value, str) or isinstance(default, str):
+                value = default
+            elif topic is Topic.PARALLEL:  # Fewer jobs would be another kind of schedule: a serial one, perhaps.
+                value = min([option for option in options if option >= value], default=max(options))
+            else:
+                value = nearest(options, value)
         self.made.append(Decision(key, topic, stage, tuple(options), value))
+        self.describers.append(describe)
+        if len(self.made) - 1 == self._pause_at:
+            raise Paused
         return value
 
 
@@ -104,3 +141,13 @@ def _nearest(options: tuple[Any, ...], size: float) -> Any:
 
 # Changes one stage of a schedule, asking the chooser wherever there is a choice.
 Rule = Callable[[Schedule, str, Chooser], Schedule]
+
+
+class Then(NamedTuple):
+    """A built-in rule's unfinished work on a stage. A change to a decision of `rule` runs only `rule` again."""
+
+    schedule: Schedule
+    rule: "Phase"
+
+
+Phase = Callable[[Schedule, str, Chooser], Schedule | Then]

@@ -1,6 +1,7 @@
 """Free scheduling: the primitives that could be tried next on a schedule, with no rule to guide them."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.decomposition import why_not_decompose
 from rlsched.schedule.placement import aligning_padding, why_not_compute_at
 from rlsched.schedule.reverse_placement import moved_nests
-from rlsched.schedule.state import BLOCKS, GPU_AXES, Nest, Step, note
+from rlsched.schedule.state import BLOCKS, GPU_AXES, SERIAL, VECTOR, Nest, Step, note
+from rlsched.space import facts
 from rlsched.space.decisions import Topic
-from rlsched.space.rules.cpu_placement import JOBS_PER_CORE, UNROLL_BUDGETS
+from rlsched.space.rules.cpu_marking import JOBS_PER_CORE, PREFETCH_DISTANCES
 from rlsched.targets import CpuTarget, Target
 
 _FACTORS = (2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+_UNROLL_BUDGETS = (0, 16, 64, 512)
+_ON_A_LOOP = ("split", "fuse", "reorder", "decompose_reduction", "vectorize", "unroll", "parallel", "bind", "annotate")
 
 
 class Offer(NamedTuple):
@@ -38,12 +42,39 @@ def offers(schedule: Schedule, target: Target) -> Iterator[Offer]:
         yield from _on_schedule(schedule, target)
 
 
+def describe(offer: Offer, schedule: Schedule, target: Target) -> tuple[tuple[float, ...], ...]:
+    """The facts about the loop that an offer works on, if it has one."""
+    name, stage, *arguments = offer.step
+    if name not in _ON_A_LOOP or stage is None:
+        return ()
+    nest, named = schedule.nests[stage], arguments[0]
+    position = nest.position(named[-1] if name == "reorder" else named[0] if name == "fuse" else named)
+    loop, inside = nest.loops[position], nest.loops[position + 1 :]
+    subject = facts.Subject(
+        is_innermost=not inside,
+        is_outermost=not position,
+        becomes_innermost=name == "reorder" and offer.size == len(inside),
+        is_marked=loop.kind is not SERIAL or bool(loop.notes),
+        stride=math.log2(loop.stride) / 4,
+        reduces_inside=any(own.reduces for own in (inside[offer.size :] if name == "reorder" else inside)),
+        next_is_vector=bool(inside) and inside[0].kind is VECTOR,
+    )
+    cut = facts.cut(loop.extent, offer.size if name == "split" else target.lanes)
+    if any(loop.axis == fused for fused, _ in nest.derived):
+        return subject, cut
+    return (
+        subject,
+        cut,
+        facts.axis(nest.stage, loop.axis, nest.extent_of(loop.axis), schedule.constant_buffers(), target.lanes),
+    )
+
+
 def _on_schedule(schedule: Schedule, target: CpuTarget) -> Iterator[Offer]:
     """The annotations that postprocessing resolves."""
     if not note(schedule.notes, "parallel"):
         jobs = target.threads * JOBS_PER_CORE
         yield Offer(("annotate", None, None, "parallel", jobs), Topic.PARALLEL, 0.0, jobs)
-    for budget in UNROLL_BUDGETS if any(stage.reducer for stage in schedule.flow.stages) else ():
+    for budget in _UNROLL_BUDGETS if any(stage.reducer for stage in schedule.flow.stages) else ():
         if budget != note(schedule.notes, "unroll"):
             yield Offer(("annotate", None, None, "unroll", budget), Topic.UNROLL, 0.0, budget)
 
@@ -70,6 +101,9 @@ def _on_loops(nest: Nest, target: Target) -> Iterator[Offer]:
                 yield Offer(("unroll", stage, name, unrolling), Topic.UNROLL, depth, unrolling or loop.extent)
         if target.kind == "cpu":
             yield Offer(("parallel", stage, name), Topic.PARALLEL, depth, loop.extent)
+            if loop.reduces and loop.kind is SERIAL and loops[-1].kind is VECTOR and not note(loop.notes, "prefetch"):
+                for distance in PREFETCH_DISTANCES[1:]:
+                    yield Offer(("annotate", stage, name, "prefetch", distance), Topic.PREFETCH, depth, distance)
             continue
         for axis in GPU_AXES:
             topic = Topic.PARALLEL if axis in BLOCKS else Topic.THREADS

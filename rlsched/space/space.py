@@ -1,20 +1,22 @@
 """The space of schedules that the rules generate for one workload."""
 
+import functools
 import inspect
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 from rlsched.errors import Error, ScheduleError, suggest
 from rlsched.ir.workload import Workload
 from rlsched.schedule import Schedule
 from rlsched.schedule.placement import NestingError
-from rlsched.space.decisions import Chooser, Decision, Rule, is_value
+from rlsched.space.decisions import Chooser, Decision, Paused, Phase, Rule, Then, is_value
+from rlsched.space.facts import Describe
 from rlsched.space.mutators import MUTATORS, Mutator
 from rlsched.space.postprocs import Postprocessor, postprocess
 from rlsched.space.rules import sweeps
-from rlsched.targets import Target
+from rlsched.targets import CpuTarget, Target
 
 _REMEMBERED = 2048  # The most completions to cache. Episodes on one workload share their early ones.
 _ATTEMPTS = 2000  # Random draws in search of a valid default, where a postprocessor rejects the rules' own.
@@ -48,28 +50,37 @@ class Extensions(NamedTuple):
         return Extensions(tuple(rules), tuple(mutators), tuple(postprocessors))
 
 
+_BUILT_IN = Extensions()
+
+
 class _Point(NamedTuple):
-    """The state of the rules before they visit one stage, from which they can be run again."""
+    """The state of the rules before or during their visit to one stage, from which they can be run again."""
 
     schedule: Schedule
     sweep: int
     stages: tuple[str, ...]  # to visit in this sweep, the first one last
     left: int
+    phase: Phase | None  # the rest of a visit that has begun
+    before: Schedule  # as the visit found it
 
 
-class Candidate:
-    """A complete set of decisions, and the postprocessed schedule that they give or the reason for rejecting it."""
+class Asked(NamedTuple):
+    """How a decision came up: after which point, with how many made before that, and the facts about its options."""
 
-    __slots__ = ("_points", "analysis", "decisions", "reason", "schedule", "unfinished")
+    point: _Point
+    made: int
+    describe: Describe | None
 
-    def __init__(self, unfinished: Schedule, decisions: Sequence[Decision] = ()) -> None:
-        self.schedule = self.unfinished = unfinished
-        self.decisions = decisions
-        self.reason: str | None = None
-        self.analysis: Any = None  # A cache for `rlsched.cost.analysis.analysis_of`.
-        self._points: list[tuple[_Point, int]] = []  # for each decision, with the number made before that point
 
-    def __deepcopy__(self, memo: object) -> "Candidate":
+class Prefix:
+    """The decisions up to one that is yet to be taken, which is the last and stands at its default."""
+
+    __slots__ = ("asked", "decisions")
+
+    def __init__(self, decisions: Sequence[Decision], asked: Sequence[Asked] = ()) -> None:
+        self.decisions, self.asked = decisions, asked
+
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     @property
@@ -77,33 +88,52 @@ class Candidate:
         return {decision.key: decision.value for decision in self.decisions}
 
 
+class Candidate(Prefix):
+    """A complete set of decisions, and the postprocessed schedule that they give or the reason for rejecting it."""
+
+    __slots__ = ("analysis", "reason", "schedule", "unfinished")
+
+    def __init__(self, unfinished: Schedule, decisions: Sequence[Decision] = ()) -> None:
+        self.schedule = self.unfinished = unfinished
+        self.decisions, self.asked = decisions, ()
+        self.reason: str | None = None
+        self.analysis: Any = None  # A cache for `rlsched.cost.analysis.analysis_of`.
+
+
 class Space:
-    """Every prefix of decisions has a completion, by the rules' defaults.
+    """Every prefix of decisions has a completion: by the rules' defaults, or if `is_plain` by the plainest values.
 
     Changing a decision runs the rules again only from the stage that it belongs to, and nothing is lowered.
     """
 
-    def __init__(self, workload: Workload, target: Target, extensions: Extensions = Extensions()) -> None:  # noqa: B008
-        self.workload, self.target, self.extensions = workload, target, extensions
+    def __init__(
+        self, workload: Workload, target: Target, extensions: Extensions = _BUILT_IN, is_plain: bool = False
+    ) -> None:
+        self.workload, self.target, self.extensions, self.is_plain = workload, target, extensions, is_plain
+        self.rejects_nothing = not (extensions.rules or extensions.postprocessors) and _has_usual_limits(target)
         self._sweeps = sweeps(target, extensions.rules)
         self._mutators = [*MUTATORS.items(), *((getattr(m, "__name__", "custom"), m) for m in extensions.mutators)]
-        self._start = _Point(Schedule.of(workload), -1, (), 0)
-        self._recent: dict[tuple[Candidate, int, Any, bool], Candidate] = {}
+        self._start = _Point(plain := Schedule.of(workload), -1, (), 0, None, plain)
+        self._recent: dict[tuple[Prefix, int, Any, bool], Candidate] = {}
         self._defaults: dict[str, Any] = {}  # in place of the rules' own
-        self.default = self.complete({})
-        if self.default.reason:
+        if not self.rejects_nothing and self.default.reason:
             self._find_default()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Space, (self.workload, self.target, self.extensions)
+        return Space, (self.workload, self.target, self.extensions, self.is_plain)
 
     def __deepcopy__(self, memo: object) -> "Space":
         return self
 
+    @functools.cached_property
+    def default(self) -> Candidate:
+        return self.complete({})
+
     def _find_default(self) -> None:
         """Take any valid schedule, and keep only those of its choices that validity needs."""
         pick = random.Random(0).choice
-        drawn: Iterator[Candidate] = (self.draw(pick) for _ in itertools.repeat(None, _ATTEMPTS))
+        usual = [Space(self.workload, self.target, self.extensions).default] if self.is_plain else []
+        drawn = itertools.chain(usual, (self.draw(pick) for _ in itertools.repeat(None, _ATTEMPTS)))
         if (valid := next((candidate for candidate in drawn if not candidate.reason), None)) is None:
             raise Error(f"no schedule for {self.workload.name} on {self.target} is accepted: {self.default.reason}")
         choices = valid.choices
@@ -112,30 +142,43 @@ class Space:
             choices = choices if self.complete(fewer).reason else fewer
         self._defaults, self.default = choices, self.complete(choices)
 
+    def _chooser(self, wanted: Mapping[str, Any], made: Sequence[Decision], pause_at: int | None = None) -> Chooser:
+        wanted = {**self._defaults, **wanted} if self._defaults else wanted
+        return Chooser(self.target, wanted, made, None, self.is_plain, pause_at)
+
     def complete(self, choices: Mapping[str, Any]) -> Candidate:
         """The candidate with these choices where they are on offer, and the nearest or default value elsewhere."""
-        return self._run(self._start, Chooser(self.target, {**self._defaults, **choices}), [])
+        return cast(Candidate, self._run(self._start, self._chooser(choices, ()), []))
 
     def draw(self, pick: Callable[[Sequence[Any]], Any]) -> Candidate:
         """The candidate with `pick(options)` for every decision. It may be a rejected one."""
-        return self._run(self._start, Chooser(self.target, {}, (), pick), [])
+        return cast(Candidate, self._run(self._start, Chooser(self.target, {}, (), pick), []))
 
-    def vary(self, candidate: Candidate, position: int, value: Any, keep_later: bool) -> Candidate:
+    def begin(self) -> Prefix:
+        """The first decision, or the only candidate if there is none."""
+        return self._run(self._start, self._chooser({}, (), 0), [])
+
+    def advance(self, prefix: Prefix, value: Any) -> Prefix:
+        """Take the prefix's last decision, and run the rules up to the next one. After the last comes a candidate."""
+        return self._again(prefix, len(prefix.decisions) - 1, value, False, len(prefix.decisions))
+
+    def vary(self, candidate: Prefix, position: int, value: Any, keep_later: bool) -> Candidate:
         """With another value for one decision. Those after it are kept as far as they can be, or reset."""
-        decisions = candidate.decisions
-        if decisions[position].value == value:
+        if isinstance(candidate, Candidate) and candidate.decisions[position].value == value:
             return candidate
         key = (candidate, position, value, keep_later)
         if known := self._recent.get(key):
             return known
         if len(self._recent) * len(self.workload.stages) >= 4 * _REMEMBERED or len(self._recent) >= _REMEMBERED:
             self._recent = {}
-        kept = {decision.key: decision.value for decision in (decisions if keep_later else decisions[:position])}
-        wanted = {**self._defaults, **kept, decisions[position].key: value}
-        point, made = candidate._points[position]
-        varied = self._run(point, Chooser(self.target, wanted, decisions[:made]), candidate._points[:made])
-        self._recent[key] = varied
+        varied = self._recent[key] = cast(Candidate, self._again(candidate, position, value, keep_later, None))
         return varied
+
+    def _again(self, prefix: Prefix, position: int, value: Any, keep_later: bool, pause_at: int | None) -> Prefix:
+        decisions, (point, made, _) = prefix.decisions, prefix.asked[position]
+        wanted = {own.key: own.value for own in decisions[made : None if keep_later else position]}
+        wanted[decisions[position].key] = value
+        return self._run(point, self._chooser(wanted, decisions[:made], pause_at), list(prefix.asked[:made]))
 
     def mutations(self, candidate: Candidate) -> list[tuple[str, int, Any]]:
         """The available mutations, each as the mutator's name, a decision's position and its new value."""
@@ -162,22 +205,39 @@ class Space:
             candidate.reason = str(error)
         return candidate
 
-    def _run(self, point: _Point, choose: Chooser, points: list[tuple[_Point, int]]) -> Candidate:
-        schedule, sweep, stages, left = point
-        refusal = None
+    def _run(self, point: _Point, choose: Chooser, asked: list[Asked]) -> Prefix:
+        schedule, sweep, stages, left, phase, before = point
+        refusal, describers = None, choose.describers
         while not refusal and (left or sweep + 1 < len(self._sweeps)):
             if not left:
                 sweep, stages, left = sweep + 1, tuple(schedule.nests), len(schedule.nests)
-            before, made, left = schedule, len(choose.made), left - 1
+            result: Schedule | Then | None = schedule
+            before, stage = before if phase else schedule, stages[left - 1]
             try:
-                if stages[left] in schedule.nests:
-                    schedule = self._sweeps[sweep](schedule, stages[left], choose)
+                if phase or stage in schedule.nests:
+                    result = (phase or self._sweeps[sweep])(schedule, stage, choose)
+            except Paused:
+                result = None
             except ScheduleError as error:
                 if not (self.extensions.rules or isinstance(error, NestingError)):  # A built-in rule has a bug.
                     raise
                 refusal = str(error)
-            if len(choose.made) > made:
-                points += [(_Point(before, sweep, stages, left + 1), made)] * (len(choose.made) - made)
+            if describers:
+                point, made = _Point(schedule, sweep, stages, left, phase, before), len(asked)
+                asked += [Asked(point, made, describe) for describe in describers]
+                describers.clear()
+            if result is None:
+                return Prefix(choose.made, asked)
+            if isinstance(result, Then):
+                schedule, phase = result
+            else:
+                schedule, phase, left = result, None, left - 1
         candidate = Candidate(schedule, choose.made) if refusal else self.finish(schedule, choose.made)
-        candidate.reason, candidate._points = refusal or candidate.reason, points
+        candidate.reason, candidate.asked = refusal or candidate.reason, asked
         return candidate
+
+
+def _has_usual_limits(target: Target) -> bool:
+    """The CPU's rules offer only what these limits allow, so its verifier accepts whatever is chosen."""
+    limits = ("max_scratch_bytes", "max_unrolled", "max_vectors")
+    return isinstance(target, CpuTarget) and all(getattr(target, name) >= getattr(CpuTarget, name) for name in limits)

@@ -60,10 +60,16 @@ def thread_count() -> int:
     return min(_cores(usable_cpus()), process_count(), *limits)
 
 
-@functools.cache
 def _cores(cpus: frozenset[int]) -> int:
-    siblings = {cpu: SYSFS / f"cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
-    return len({path.read_text() if path.exists() else cpu for cpu, path in siblings.items()})
+    return len(set(map(siblings_of, cpus)))
+
+
+@functools.cache
+def siblings_of(cpu: int) -> frozenset[int]:
+    """The CPUs of one physical core."""
+    path = SYSFS / f"cpu{cpu}/topology/thread_siblings_list"
+    ranges = [part.split("-") for part in path.read_text().split(",")] if path.exists() else [[str(cpu)]]
+    return frozenset(own for ends in ranges for own in range(int(ends[0]), int(ends[-1]) + 1))
 
 
 @functools.cache

@@ -2,17 +2,16 @@
 
 import contextlib
 import json
-import math
 import os
 import timeit
-from typing import Any
 
 import numpy as np
 
 from rlsched import targets
 from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.tree import Node, follow
 from rlsched.backends.cpu.roofline import Roofline
-from rlsched.envs.state import DECIDE, State
+from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
@@ -46,30 +45,20 @@ def find_tuned(name: str, target: str, policy: os.PathLike[str] | None = None) -
 
 def describe_moves(tuned: Kernel, guide: Guide) -> list[str]:
     """Each decision with the guide's confidence in it, the runners-up, and the limit that masked any option."""
-    state = State.start(tuned.schedule.workload, tuned.target)
-    candidate, lines = state.space.complete(tuned.report.get("moves", {})), []
+    start = State.start(tuned.schedule.workload, tuned.target, free=guide.is_free)
+    (steps, candidate), lines = follow(Node(start, guide.logits), tuned.report.get("moves", {})), []
     if json.dumps(candidate.schedule.trace) != json.dumps(tuned.schedule.trace):
         return [f"the built-in rules for {tuned.target} did not make this schedule; see its primitives"]
-    for position, decision in enumerate(candidate.decisions):
-        shares = _shares(state, guide)
-        others = sorted((value for value in shares if value != decision.value), key=lambda value: -shares[value])
-        confidence = f"{shares[decision.value]:.0%}" if decision.value in shares else "by mutation"
-        after = "; then " + ", ".join(f"{value} at {shares[value]:.0%}" for value in others[:3]) if others else ""
-        lines.append(f"{decision.key} = {decision.value}    ({confidence}{after})")
-        for value in decision.options:
-            if reason := state.space.vary(candidate, position, value, True).reason:
+    for position, (node, taken) in enumerate(steps):
+        legal = [number for number in np.argsort(-node.logits, kind="stable") if node.is_legal(number)]
+        shares = np.exp(node.logits - np.logaddexp.reduce(node.logits[legal]))
+        names = [move if start.is_free else move.value for move in node.moves]
+        others = ", ".join([f"{names[number]} at {shares[number]:.0%}" for number in legal if number != taken][:3])
+        lines.append(f"{node.moves[taken]}    ({shares[taken]:.0%}{others and '; then '}{others})")
+        for value in () if start.is_free else names:
+            if reason := start.space.vary(candidate, position, value, True).reason:
                 lines.append(f"    {value} is masked: {reason}")
-        state = State(state.space, state.space.vary(state.candidate, position, decision.value, False), position + 1)
     return lines
-
-
-def _shares(state: State, guide: Guide) -> dict[Any, float]:
-    """How often the guide would take each unmasked option of the next decision."""
-    moves = state.moves()
-    pairs = zip(moves, guide.logits([state], [moves])[0], strict=True)
-    logits = {move.value: float(logit) for move, logit in pairs if move.kind == DECIDE and move.is_legal}
-    total = np.logaddexp.reduce(list(logits.values()))
-    return {value: math.exp(logit - total) for value, logit in logits.items()}
 
 
 def describe_roofline(tuned: Kernel) -> str | None:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from rlsched.agents.search.evolution import EvolutionarySearch
-from rlsched.agents.search.guide import Guide
+from rlsched.agents.search.guide import Guide, WithCostModel
 from rlsched.agents.search.ranking import Correction
-from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy
-from rlsched.cost.analysis import analyse
+from rlsched.agents.search.strategies import GreedySearch, GuidedSearch, RandomSearch, Strategy
+from rlsched.cost.analysis import Analysis
 from rlsched.errors import Error
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.records import Finder, Record
@@ -30,9 +30,13 @@ _MOST_COMPARED = 32  # stored kernels, to estimate an untimed one's time by
 def finder_of(strategy: Strategy, mutators: Sequence[Mutator] = ()) -> Finder:
     """A built-in strategy is known by its kind and its weights, and a user's by its code and its state."""
     identity: Any = strategy
-    if type(strategy) in (GuidedSearch, EvolutionarySearch, RandomSearch):
-        weights = getattr(_guide_of(strategy), "weights", {})
-        identity = type(strategy).__name__, *(weights[name].tobytes() for name in sorted(weights))
+    if type(strategy) in (GuidedSearch, GreedySearch, EvolutionarySearch, RandomSearch):
+        guide, users = _guide_of(strategy), []
+        if isinstance(guide, WithCostModel):
+            users.append(guide.cost_model)
+            guide = guide.guide
+        weights = getattr(guide, "weights", {})
+        identity = type(strategy).__name__, *(weights[name].tobytes() for name in sorted(weights)), *users
     try:
         key = fingerprint(identity, *mutators)
     except RecursionError:
@@ -55,7 +59,7 @@ def is_likely_faster(best: Record, first: Schedule, strategy: Strategy, session:
     guide, others = _guide_of(strategy), others[:_MOST_COMPARED]
     with contextlib.suppress(Error):
         schedules = [*(replay(session.workload, record.trace) for record in others), first]
-        analyses = [analyse(schedule, session.target) for schedule in schedules]
+        analyses = [Analysis(schedule, session.target) for schedule in schedules]
         estimate = Correction(guide, analyses, np.log([record.latency or 1 for record in others]).tolist()).mean[-1]
         # In doubt the first choice wins, unless the stored trials may be this very strategy's.
         uncertainty = -guide.error if session.found_by(best) == UNKNOWN_FINDER else guide.error

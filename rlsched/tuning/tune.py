@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlsched import backends, targets
-from rlsched.agents.models.inference import Trained, read_weights, shipped_weights
+from rlsched.agents.models.inference import shipped_guide
 from rlsched.agents.search.evolution import EvolutionarySearch
-from rlsched.agents.search.guide import Guide
-from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, Strategy, search
+from rlsched.agents.search.guide import Guide, Predict, WithCostModel
+from rlsched.agents.search.strategies import GreedySearch, GuidedSearch, RandomSearch, Strategy, search
 from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
 from rlsched.errors import Error, suggest
@@ -42,7 +42,8 @@ from rlsched.workloads.specs import parse_spec
 if TYPE_CHECKING:
     from rlsched.workloads.tracing import Traced
 
-STRATEGIES = ("policy", "evolutionary", "random")
+STRATEGIES = ("policy", "greedy", "evolutionary", "random")
+ANALYTIC = "analytic"
 
 
 class _Subject(NamedTuple):
@@ -69,6 +70,7 @@ def tune(
     seconds: float | None = None,
     strategy: str | Strategy = "policy",
     policy: str | os.PathLike[str] | None = None,
+    cost_model: Predict | None = None,
     constants: Iterable[int] = (),
     seed: int = 0,
     rules: Sequence[Rule] = (),
@@ -86,8 +88,11 @@ def tune(
         any takes the best device present.
     trials: the most distinct kernels to measure, with those that the same strategy has stored. 0 times nothing.
     seconds: a wall-clock budget. The first limit reached ends the search.
-    strategy: "policy", "evolutionary", "random", or an object with a method `propose`, as docs/extending.md shows.
-    policy: a training run's folder. None is the package's own weights for the target, or else an analytic prior.
+    strategy: "policy", "greedy", "evolutionary", "random", or an object with a method `propose`, as docs/extending.md
+        shows. "greedy" takes the policy's likeliest moves.
+    policy: a training run's folder, or "analytic" for the formula alone. None is the package's own weights for the
+        target, or else the formula.
+    cost_model: a function from (schedules, target) to the seconds of each, to rank candidates by.
     constants: positions of inputs that may be repacked, such as weights. After a write to a NumPy or CuPy one, call
         `kernel.repack()`.
     rules, mutators, postprocessors: your additions to the search space.
@@ -104,12 +109,12 @@ def tune(
     workload = subject.workload
     values = _constant_values(subject) if isinstance(builder, Builder) and builder.hooks[0] else None
     with contextlib.ExitStack() as stack:
-        resolve = stack.enter_context(working_on(ray, builder, runner))
+        resolve, _ = stack.enter_context(working_on(ray, builder, runner))
         device = target_for(target, subject.tensors) if ray is None else resolve(_name_for(target, subject.tensors))
         if trials:
             backends.require_device(device)
         builder, runner = (builder, runner) if ray is None else shared_workers()
-        chosen, start = _strategy(strategy, policy, device), State.start(workload, device, extensions)
+        chosen, start = _strategy(strategy, policy, cost_model, device), State.start(workload, device, extensions)
         finder, apart = finder_of(chosen, extensions.mutators), (*extensions.rules, *extensions.postprocessors)
         records = stack.enter_context(contextlib.closing(Records(optional=not trials)))
         session = Session(workload, device, records, builder, runner, passes, values, apart, finder)
@@ -217,11 +222,17 @@ def _constant_values(subject: _Subject) -> dict[str, np.ndarray]:
     }
 
 
-def _strategy(strategy: str | Strategy, policy: str | os.PathLike[str] | None, target: Target) -> Strategy:
-    if strategy == "policy":
-        return GuidedSearch(load_guide(policy, target))
-    if strategy == "evolutionary":
-        return EvolutionarySearch(Guide() if policy is None else load_guide(policy, target))
+def _strategy(
+    strategy: str | Strategy, policy: str | os.PathLike[str] | None, cost_model: Predict | None, target: Target
+) -> Strategy:
+    if strategy in ("policy", "evolutionary"):
+        guide = Guide() if strategy == "evolutionary" and policy is None else load_guide(policy, target)
+        guide = guide if cost_model is None else WithCostModel(guide, cost_model)
+        return GuidedSearch(guide) if strategy == "policy" else EvolutionarySearch(guide)
+    if cost_model is not None:
+        raise Error(f'strategy={strategy!r} ranks nothing; give cost_model with "policy" or "evolutionary"')
+    if strategy == "greedy":
+        return GreedySearch(load_guide(policy, target))
     if policy is not None:
         load_guide(policy, target)  # It plays no part, but a wrong folder is still a mistake.
     if strategy == "random":
@@ -232,14 +243,14 @@ def _strategy(strategy: str | Strategy, policy: str | os.PathLike[str] | None, t
 
 
 def load_guide(policy: str | os.PathLike[str] | None, target: Target) -> Guide:
+    if str(policy) == ANALYTIC and not os.path.isdir(ANALYTIC):
+        return Guide()
     if policy is not None:
-        from rlsched.agents.training.runs import (
-            open_for,  # It imports torch, which the package's own policy does without.
-        )
+        # It imports torch, which the package's own policy does without.
+        from rlsched.agents.training.runs import open_for
 
         return open_for(policy, target.kind).agent()
-    path = shipped_weights(target.kind)
-    return Trained("the package's policy", read_weights(path)) if path.exists() else Guide()
+    return shipped_guide(target.kind) or Guide()
 
 
 def untimed(
@@ -251,7 +262,7 @@ def untimed(
     def first() -> Candidate:
         return next((c for c in strategy.propose(start, session, 1, random) if not c.reason), start.candidate)
 
-    best = session.best()
+    best = None if isinstance(strategy, GreedySearch) else session.best()
     if best and (session.ranked() or is_likely_faster(best, first().schedule, strategy, session)):
         schedule = replay(session.workload, best.trace)
         if not isinstance(built := session.checked(schedule, deadline), Failure):

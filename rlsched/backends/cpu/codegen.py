@@ -7,7 +7,7 @@ outputs, the folded buffers, and last a scratch area, so that a kernel holds no 
 import itertools
 from collections.abc import Sequence
 
-from rlsched.backends.cpu.memory import ZEROS, MemoryWriter
+from rlsched.backends.cpu.memory import ZEROS, MemoryWriter, Prefetching
 from rlsched.backends.cpu.pressure import BARRIER, pieces
 from rlsched.backends.cpu.values import Value, stored_type
 from rlsched.errors import Error
@@ -15,7 +15,7 @@ from rlsched.ir.buffer import REGISTER, Buffer
 from rlsched.ir.expr import TRUE, Load, Var
 from rlsched.ir.rewrite import loads
 from rlsched.lower.program import Allocate, Body, For, If, Program, Statement, Store, expressions, walk, when
-from rlsched.schedule.state import PARALLEL, SERIAL
+from rlsched.schedule.state import PARALLEL, SERIAL, note
 from rlsched.targets import CpuTarget
 
 ALIGNMENT = 64
@@ -139,8 +139,11 @@ class _Function(MemoryWriter):
                 self._branch(statement)
             case For(kind=kind) if kind is PARALLEL and self.module.target.threads > 1:
                 self._parallel(statement)
-            case For(var, extent, kind, inner, _) if kind is SERIAL or kind is PARALLEL:
+            case For(var, extent, kind, inner, notes) if kind is SERIAL or kind is PARALLEL:
+                around, distance = self.prefetching, note(notes, "prefetch")
+                self.prefetching = Prefetching(var, min(distance, var.extent), set()) if distance > 0 else around
                 self._loop(var, "0", self.statement_value(extent).name, inner)
+                self.prefetching = around
             case _:
                 raise Error("this schedule binds GPU threads or shares memory among them; use a CUDA target")
 

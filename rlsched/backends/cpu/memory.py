@@ -1,11 +1,12 @@
 """Loads and stores as LLVM instructions: scalar, adjacent, strided and masked."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from rlsched.backends.cpu.transpose import Quads, find_quads, lane_stride
 from rlsched.backends.cpu.values import Value, ValueWriter, stored_type
-from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import DTYPE_BYTES, FALSE, TRUE, Expr, Load, affine, const, terms_of
+from rlsched.ir.buffer import REGISTER, Buffer
+from rlsched.ir.expr import DTYPE_BYTES, FALSE, TRUE, Expr, Load, Var, affine, const, terms_of
 from rlsched.ir.rewrite import substitute
 from rlsched.lower.program import Store
 
@@ -13,6 +14,15 @@ Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset
 
 # A masked-off load reads this constant in place of its buffer. It is as long as the longest vector.
 ZEROS = "@zero = private constant [16 x i64] zeroinitializer, align 8"
+_LINE_BYTES = 64
+
+
+class Prefetching(NamedTuple):
+    """Vector loads prefetch what they will read `distance` steps of `var` later. `lines` were already asked for."""
+
+    var: Var
+    distance: int
+    lines: set[tuple[str, Address]]
 
 
 class MemoryWriter(ValueWriter):
@@ -23,6 +33,7 @@ class MemoryWriter(ValueWriter):
         self._has_masks = isa in ("avx512", "avx2")  # Without masked loads, LLVM would branch for each lane.
         self._splits_stores = isa != "avx512"  # AMD's AVX2 takes a dozen cycles over a masked store.
         self._quads: Quads = {}
+        self.prefetching: Prefetching | None = None
 
     def stores(self, run: Sequence[Store]) -> None:
         """Emit consecutive stores that have the same lanes. Scalar stores must have no mask."""
@@ -76,6 +87,8 @@ class MemoryWriter(ValueWriter):
         """Load `lanes` adjacent elements. `on` is one mask bit for all of them, or one for each."""
         result, align = Value("", stored_type(buffer.dtype), lanes), DTYPE_BYTES[buffer.dtype]
         pointer = self._pointer(buffer, address)
+        if self.prefetching and lanes > 1 and buffer.scope != REGISTER:
+            self._prefetch(buffer, address, *self.prefetching)
         if on is not None and lanes > 1 and (on.lanes > 1 or self._has_masks):
             name, idle = f"llvm.masked.load.{result.suffix}.p0", f"{result.type} zeroinitializer"
             name = self.intrinsic(name, result.type, pointer, f"i32 {align}", self.splat(on, lanes), idle)
@@ -83,6 +96,17 @@ class MemoryWriter(ValueWriter):
         if on is not None:
             pointer = f"ptr {self.emit(f'select {on}, {pointer}, ptr @zero')}"
         return result._replace(name=self.emit(f"load {result.type}, {pointer}, align {align}"))
+
+    def _prefetch(
+        self, buffer: Buffer, address: Address, var: Var, distance: int, lines: set[tuple[str, Address]]
+    ) -> None:
+        """A prefetch never faults, so it may reach past the buffer's end."""
+        terms, offset = address
+        line = buffer.name, (terms, offset * DTYPE_BYTES[buffer.dtype] // _LINE_BYTES)
+        if (step := dict(terms).get(var)) and line not in lines:
+            lines.add(line)
+            ahead = self._pointer(buffer, (terms, offset + step * distance))
+            self.intrinsic("llvm.prefetch.p0", "void", ahead, "i32 0", "i32 3", "i32 1")  # data, to read, into L1
 
     def _fenced(self, value: Value) -> Value:
         """LLVM 22 folds a masked load into an operation with the same mask, and may split it off again unmasked.

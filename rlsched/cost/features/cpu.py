@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from math import log2
 from typing import NamedTuple
 
-from rlsched.cost.analytic.cpu import FORK_CYCLES, LINE_BYTES, WAY_BYTES, Estimate
-from rlsched.cost.memory import Stream, is_scratch
-from rlsched.schedule.access import Access, pattern
+from rlsched.cost.counts.cpu import Counts, missed_bytes
+from rlsched.cost.memory import is_scratch
+from rlsched.schedule.access import Access
 from rlsched.schedule.tile import tile_cuts
+from rlsched.space.facts import aliasing
 
 
 class CpuFeatures(NamedTuple):
@@ -19,13 +20,9 @@ class CpuFeatures(NamedTuple):
     is what one register tile reads, and a block what the next loop out touches.
     """
 
-    points: float
-    reduces: float
-    arithmetic: float
-    compute_over_ideal: float
-    finishing_over_ideal: float
-    l1_misses_over_ideal: float
-    l2_misses_over_ideal: float
+    l1_misses: float
+    l2_misses: float
+    prefetch: float
     accumulators: float
     register_pressure: float
     spilled: float
@@ -43,7 +40,6 @@ class CpuFeatures(NamedTuple):
     unroll: float
     jobs: float
     imbalance: float
-    machine_width: float
     vector_panel_over_l1: float
     broadcast_panel_over_l1: float
     block_over_l2: float
@@ -55,10 +51,38 @@ class CpuFeatures(NamedTuple):
     other_storage: float
     runs: float
     vector_buffer_over_l2: float
-    # Only the cost model reads the rest.
-    cycles_over_fork: float
+    points: float
+    reduces: float
+    arithmetic: float
+    threads: float
+    lanes: float
+    l2: float
+    is_parallel: float
+    load: float
     data_over_l2: float
-    step_cycles: float
+    operations_per_point: float
+    half_l1_misses: float
+    half_l2_misses: float
+    is_attached: float
+    attached_stages: float
+    points_per_run: float
+    crosses_threads: float
+    threads_share_vector: float
+    threads_share_broadcast: float
+    threads_divide_rows: float
+    vector_panel_row: float
+    broadcast_panel_row: float
+    vector_block_row: float
+    broadcast_block_row: float
+    write_block_row: float
+    vector_stays: float
+    broadcast_stays: float
+    crowding: float
+    broadcast_buffer_over_l2: float
+    write_buffer_over_l2: float
+    latency_bound: float
+    has_unroll_tail: float
+    is_short_vector: float
     innermost: float
     panels_per_block: float
     vector_block_over_l1: float
@@ -85,11 +109,11 @@ class CpuFeatures(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def features(e: Estimate) -> CpuFeatures:
+def features(e: Counts) -> CpuFeatures:
     (lanes, registers, threads, l1, l2), (*reads, write) = e.machine, e.streams
     stage, tile, vector, along = e.nest.stage, e.tile, e.tile.vector, e.tile.vector or ""
-    uses, size = pattern(stage), e.sizes.get(along, 1)
-    ideal = e.points * max(1, uses.cost) / lanes / 2
+    uses, size = e.uses, e.sizes.get(along, 1)
+    operations = e.steps * tile.operations
     depth = sum([loop.extent > 1 for loop in e.nest.loops[tile_cuts(e.nest)[0] :]])
     panel, block = (e.footprints[min(own, len(e.footprints) - 1)] for own in (depth, depth + 1))
     main = next((n for n, read in enumerate(reads) if vector in read.strides), len(reads))
@@ -100,13 +124,9 @@ def features(e: Estimate) -> CpuFeatures:
     across = {axis: count for axis, count in tile.extents.items() if axis != vector}
     rows = [count for count in across.values() if count > 1]
     return CpuFeatures(
-        points=log2(e.points) / 10 - 2,
-        reduces=float(stage.reducer is not None),
-        arithmetic=log2(1 + uses.cost + uses.late_cost) / 4,
-        compute_over_ideal=log2(max(e.compute, 1) / ideal),
-        finishing_over_ideal=log2(1 + e.finishing / ideal),
-        l1_misses_over_ideal=log2(1 + e.misses[0] / ideal),
-        l2_misses_over_ideal=log2(1 + e.misses[1] / ideal),
+        l1_misses=log2(0.25 + missed_bytes(e, 0, 1) / operations) / 3,
+        l2_misses=log2(0.25 + missed_bytes(e, 1, 1) / operations) / 3,
+        prefetch=log2(1 + e.prefetch) / 3,
         accumulators=tile.accumulators / registers,
         register_pressure=(tile.accumulators + tile.operands + 1) / registers,
         spilled=log2(1 + tile.spilled) / 2,
@@ -124,21 +144,49 @@ def features(e: Estimate) -> CpuFeatures:
         unroll=log2(e.unroll) / 2,
         jobs=log2(e.jobs) / 4,
         imbalance=log2(e.share * threads),
-        machine_width=log2(threads * lanes) / 4,
         vector_panel_over_l1=log2(panel.plain[main] / l1) / 4,
         broadcast_panel_over_l1=log2(panel.plain[other] / l1) / 4,
         block_over_l2=log2(sum(block.plain) / l2) / 4,
-        vector_aliasing=_aliasing(e.streams[main]),
-        broadcast_aliasing=_aliasing(e.streams[other]),
-        write_aliasing=_aliasing(write),
+        vector_aliasing=aliasing(e.streams[main].row_bytes),
+        broadcast_aliasing=aliasing(e.streams[other].row_bytes),
+        write_aliasing=aliasing(write.row_bytes),
         vector_misaligned=float(e.streams[main].row_bytes % (4 * lanes) != 0),
         vector_storage=float(is_scratch(e.streams[main])) - 0.5 * (e.streams[main].row_bytes == 0),
         other_storage=float(is_scratch(e.streams[other])) + 0.5 * is_scratch(write),
         runs=log2(max(1, e.runs)) / 5 + (e.nest.host is not None),
         vector_buffer_over_l2=log2(e.streams[main].buffer.size * 4 / l2) / 4,
-        cycles_over_fork=log2(e.cycles / FORK_CYCLES) / 5,
-        data_over_l2=log2(e.data_bytes * e.share / l2) / 4,
-        step_cycles=log2(e.step) / 4,
+        points=log2(e.points) / 5 - 4,
+        reduces=float(stage.reducer is not None),
+        arithmetic=log2(1 + uses.cost) / 3,
+        threads=log2(threads) / 2,
+        lanes=log2(lanes) - 3,
+        l2=log2(l2) - 20,
+        is_parallel=e.jobs > 1,
+        load=log2(operations * e.share * (1 + uses.cost)) / 4 - 4,
+        data_over_l2=log2(e.data_bytes * e.share / l2) / 3,
+        operations_per_point=log2(operations * lanes / e.points) / 2,
+        half_l1_misses=log2(0.25 + missed_bytes(e, 0, 0.5) / operations) / 3,
+        half_l2_misses=log2(0.25 + missed_bytes(e, 1, 0.5) / operations) / 3,
+        is_attached=e.nest.host is not None,
+        attached_stages=min(2, sum([len(loop.attached) for loop in e.nest.loops]) / 2),
+        points_per_run=log2(e.points / max(1, e.runs)) / 6 - 2,
+        crosses_threads=e.crosses_threads,
+        threads_share_vector=bool(e.divided) and e.divided not in e.streams[main].strides,
+        threads_share_broadcast=bool(e.divided) and e.divided not in e.streams[other].strides,
+        threads_divide_rows=log2(e.sizes[e.divided]) / 8 - 2 if write.strides.get(e.divided) == 1 else 0,
+        vector_panel_row=log2(panel.adjacent[main]) / 4 - 2,
+        broadcast_panel_row=log2(panel.adjacent[other]) / 4 - 2,
+        vector_block_row=log2(block.adjacent[main]) / 4 - 2,
+        broadcast_block_row=log2(block.adjacent[other]) / 4 - 2,
+        write_block_row=log2(block.adjacent[-1]) / 4 - 2,
+        vector_stays=block.axis not in e.streams[main].strides,
+        broadcast_stays=block.axis not in e.streams[other].strides,
+        crowding=log2(sum(panel.crowded) / sum(panel.plain)) / 3,
+        broadcast_buffer_over_l2=log2(e.streams[other].buffer.size * 4 / l2) / 4,
+        write_buffer_over_l2=log2(write.buffer.size * 4 / l2) / 4,
+        latency_bound=max(0.0, 3 - log2(tile.accumulators * tile.operations / tile.copies)) / 2,
+        has_unroll_tail=e.innermost % e.unroll / e.innermost * 4,
+        is_short_vector=e.nest.loops[-1].extent < lanes,
         innermost=log2(e.innermost) / 4,
         panels_per_block=log2(max(1, panel.trips / block.trips)) / 4,
         vector_block_over_l1=log2(block.plain[main] / l1) / 4,
@@ -171,8 +219,3 @@ def _spread(accesses: Sequence[Access], along: str, tile: dict[str, int]) -> tup
     step, access = max(steps, key=lambda pair: pair[0], default=(1, None))
     near = [count for axis, count in tile.items() if access and access.strides.get(axis) == 1]
     return min(2.0, log2(max(1, step)) / 2), log2(max(near, default=1)) / 2
-
-
-def _aliasing(stream: Stream) -> float:
-    """Rows a large power of two apart fall in few cache sets."""
-    return max(0.0, log2(math.gcd(stream.row_bytes, WAY_BYTES) / LINE_BYTES)) / 6 if stream.row_bytes else 0.0

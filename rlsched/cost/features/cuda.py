@@ -4,13 +4,11 @@ import math
 from math import log2, prod
 from typing import NamedTuple
 
-from rlsched.cost.analytic.cuda import L2_BYTES, LAUNCH_CYCLES, SCHEDULERS, Estimate, Occupancy
+from rlsched.cost.counts.cuda import L2_BYTES, Counts
 from rlsched.cost.memory import digits, storages, streams
 from rlsched.ir.expr import Load
-from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
-from rlsched.schedule.state import Kind, Nest
-from rlsched.targets import CudaTarget
+from rlsched.schedule.state import Kind
 
 
 class CudaFeatures(NamedTuple):
@@ -19,10 +17,10 @@ class CudaFeatures(NamedTuple):
     points: float
     reduces: float
     arithmetic: float
-    issue_over_ideal: float
-    passes_over_ideal: float
-    memory_over_ideal: float
-    stalls_over_ideal: float
+    arithmetic_per_point: float
+    passes_per_point: float
+    bytes_per_point: float
+    reads_far: float
     accumulators: float
     registers: float
     register_limit: float
@@ -52,13 +50,9 @@ class CudaFeatures(NamedTuple):
     misaligned: float
     has_reduction_tail: float
     exceeds_l2: float
-    # Only the cost model reads the rest.
-    cycles_over_launch: float
+    load: float
     data_over_l2: float
-    issue_share: float
-    passes_share: float
-    memory_share: float
-    stalls_share: float
+    reads_again: float
     passes_per_access: float
     write_passes: float
     write_coalescing: float
@@ -68,7 +62,6 @@ class CudaFeatures(NamedTuple):
     points_in_flight: float
     epilogue_arithmetic: float
     epilogue_reads: float
-    # These cost instructions that the estimate does not count: exchanges, masks, divisions and tails.
     slices: float
     masked: float
     copies_asynchronously: float
@@ -82,21 +75,13 @@ class CudaFeatures(NamedTuple):
     reads_intermediate: float
 
 
-def features(
-    schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, launch: Occupancy, e: Estimate
-) -> CudaFeatures:
-    stage, uses, flat, work, traffic = (
-        nest.stage,
-        pattern(nest.stage),
-        digits(nest.loops, nest.derived),
-        e.work,
-        e.traffic,
-    )
+def features(counts: Counts) -> CudaFeatures:
+    schedule, nest, target, data_bytes, launch, work, traffic = counts
+    stage, uses, flat = nest.stage, pattern(nest.stage), digits(nest.loops, nest.derived)
     warps, waves = -(-launch.threads // target.warp), -(-launch.queue // launch.resident)
     together = min(launch.resident, launch.queue)
     done = work.steps * work.points * launch.threads * launch.blocks
     needed = stage.points if nest.host is None else prod(nest.sizes) * work.runs * launch.blocks
-    ideal = done * max(1, uses.cost) / target.multiprocessors / (SCHEDULERS * target.warp) + 100
     covered: dict[str, float] = {}
     for digit in flat:
         covered[digit.axis] = covered.get(digit.axis, 1) * digit.extent
@@ -107,10 +92,10 @@ def features(
         points=log2(stage.points) / 10 - 2,
         reduces=float(stage.reducer is not None),
         arithmetic=log2(1 + uses.cost + uses.late_cost) / 4,
-        issue_over_ideal=log2(e.issue / ideal) / 2,
-        passes_over_ideal=log2(1 + e.passes / ideal) / 2,
-        memory_over_ideal=log2(1 + e.memory / ideal) / 2,
-        stalls_over_ideal=log2(1 + e.stalls / ideal) / 2,
+        arithmetic_per_point=log2(1 + work.arithmetic / (work.steps * work.points)) / 2,
+        passes_per_point=log2(1 / 32 + traffic.wavefronts / (work.steps * work.points)) / 2,
+        bytes_per_point=log2(1 + traffic.moved_bytes / (work.steps * work.points)) / 4,
+        reads_far=traffic.reads_far,
         accumulators=log2(work.accumulators) / 4,
         registers=launch.registers / 128,
         register_limit=launch.register_limit / 128,
@@ -142,12 +127,9 @@ def features(
             any(d.extent * d.stride > nest.extent_of(d.axis) + 1e-6 for d in flat if d.loop.reduces)
         ),
         exceeds_l2=math.tanh(log2(data_bytes / L2_BYTES) / 2),
-        cycles_over_launch=log2(e.cycles / LAUNCH_CYCLES) / 4,
+        load=log2(counts.load) / 5 - 2,
         data_over_l2=log2(data_bytes / L2_BYTES) / 4,
-        issue_share=log2(1 + e.issue / e.cycles),
-        passes_share=log2(1 + e.passes / e.cycles),
-        memory_share=log2(1 + e.memory / e.cycles),
-        stalls_share=log2(1 + e.stalls / e.cycles),
+        reads_again=traffic.reads_again,
         passes_per_access=log2(traffic.wavefronts / (traffic.loads + traffic.shared_loads + traffic.spills)) / 2,
         write_passes=traffic.write_passes / 8,
         write_coalescing=traffic.write_share,

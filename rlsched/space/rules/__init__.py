@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from rlsched.errors import Error
 from rlsched.schedule import Schedule
-from rlsched.space.decisions import Chooser, Rule, check_custom
-from rlsched.space.rules.cpu_placement import annotate_cpu, choose_location
+from rlsched.space.decisions import Chooser, Phase, Rule, Then, check_custom
+from rlsched.space.rules.cpu_marking import mark_for_cpu
+from rlsched.space.rules.cpu_placement import choose_location
 from rlsched.space.rules.cpu_tiling import tile_for_cpu
 from rlsched.space.rules.cuda_binding import bind_points
 from rlsched.space.rules.cuda_cross_thread import CrossThreadReduction
@@ -19,7 +20,7 @@ __all__ = ["CrossThreadReduction", "sweeps"]
 _CROSS_THREAD = CrossThreadReduction((4, 8, 16, 32, 64, 128, 256, 512, 1024), narrow_products=True)
 
 
-def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
+def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Phase]:
     """The rules to apply, in order. Each visits every stage, consumers first.
 
     Custom rules see each stage after inlining and fusion. Once one changes the schedule, the rest skip that stage.
@@ -27,7 +28,7 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
     """
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
 
-    def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
+    def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
         for rule in custom:
             made = len(choose.made)
             changed = rule(schedule, stage, choose)
@@ -42,12 +43,12 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Rule]:
             return schedule
         if target.kind == "cuda":
             return tile_for_cuda(schedule if is_replaced else _CROSS_THREAD(schedule, stage, choose), stage, choose)
-        return tile_for_cpu(choose_location(schedule, stage, choose), stage, choose)
+        return Then(choose_location(schedule, stage, choose), tile_for_cpu)
 
-    common: list[Rule] = [inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
+    common: list[Phase] = [inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
     # On a GPU, elementwise stages are bound last, because a reduction attached to one decides its threads.
     return (
-        [*common, annotate_cpu]
+        [*common, mark_for_cpu]
         if target.kind == "cpu"
         else [*common, inline_into_readers, tile_transposition, bind_points]
     )

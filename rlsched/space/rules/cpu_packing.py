@@ -1,80 +1,135 @@
 """Packing on the CPU: copying an input into the order in which the register tiles will read it."""
 
 import functools
+import math
+from collections.abc import Mapping
+from math import log2
 from typing import NamedTuple
 
-from rlsched.ir.buffer import Packing
+from rlsched.ir.buffer import LOCAL, Packing
+from rlsched.ir.expr import DTYPE_BYTES
 from rlsched.ir.workload import Workload
 from rlsched.schedule import Schedule, cache_read, compute_at, reorder, split, transform_layout, unroll, vectorize
 from rlsched.schedule.access import Access, pattern
+from rlsched.schedule.bounds import region_sizes
+from rlsched.schedule.placement import why_not_compute_at
 from rlsched.schedule.stages import copy_name
 from rlsched.schedule.state import Dataflow, Nest, Step
-from rlsched.space.decisions import Chooser, Topic
+from rlsched.space import facts
+from rlsched.space.decisions import Chooser, Then, Topic
+from rlsched.space.facts import Copy
+from rlsched.space.rules.cpu_placement import scratch_left
+from rlsched.space.rules.cpu_plan import Facts, Plan
 from rlsched.targets import CpuTarget
 
 
-class Places(NamedTuple):
-    """A tiled stage's loops over cache tiles and over register tiles, and its register tile, vector axis last."""
+class _Site(NamedTuple):
+    """Where a copy is made: at a loop or else at the root, how many times, and of how many elements each time."""
 
+    loop: str | None
+    runs: int
+    elements: int
+
+
+class Packer(NamedTuple):
+    """The rule for each input of `work`, from the `first` on: no copy, one of the whole, or one of each block or panel.
+
+    `outer` and `middle` are its loops over cache tiles and over register tiles.
+    """
+
+    plan: Plan
+    work: str
     outer: list[str]
     middle: list[str]
-    registers: dict[str, int]
+    first: int = 0
 
+    def pack_next(self, schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
+        plan, uses = self.plan, pattern(self.plan.stage)
+        for number, read in enumerate(uses.reads[self.first :], self.first):
+            if read.is_masked or read.buffer.size < 64 or sum([o.buffer is read.buffer for o in uses.reads]) > 1:
+                continue
+            fixed = read.buffer.name in plan.constants
+            in_lanes = any(read.plain_axis(dim) == plan.vector for dim in range(len(read.dims)))
+            repeated = any(axis not in read.strides for axis in uses.reused)
+            if (fixed or repeated) and (in_lanes or plan.vector not in read.strides):
+                schedule = self._pack(schedule, read, fixed, in_lanes, choose)
+                return Then(schedule, Packer(*self[:4], number + 1).pack_next)
+        return schedule
 
-def pack_inputs(schedule: Schedule, stage: str, work: str, places: Places, choose: Chooser) -> Schedule:
-    """For each input of `work`, decide between no copy, one of the whole, one for each block and one for each panel."""
-    nest, target = schedule.nests[work], choose.target
-    assert isinstance(target, CpuTarget)
-    uses, workload = pattern(nest.stage), schedule.workload
-    vector = next(reversed(places.registers))
-    loops = {loop.name: loop for loop in nest.loops}
-    for read in uses.reads:
-        name = read.buffer.name
-        if read.is_masked or sum(other.buffer is read.buffer for other in uses.reads) > 1:
-            continue
-        fixed = name in schedule.constant_stages() or any(workload.inputs[n] is read.buffer for n in workload.constants)
-        in_lanes = any(read.plain_axis(dim) == vector for dim in range(len(read.dims)))
-        repeated = any(axis not in read.strides for axis in uses.reused)
-        if not (fixed or repeated) or (vector in read.strides and not in_lanes) or read.buffer.size < 64:
-            continue
-        sites: dict[str, str | None] = {"none": None, "whole": None} if fixed or in_lanes else {"none": None}
-        if not fixed:
-            moving = [loops[loop].axis in read.strides for loop in places.middle if loops[loop].extent > 1]
-            if not all(moving) and places.outer:
-                sites["block"] = places.outer[-1]
-                if moving[0]:
-                    sites["panel"] = next(loop for loop in places.middle if loops[loop].extent > 1)
-        default = "whole" if in_lanes and (fixed or read.strides[vector] != 1) else "none"
-        choice = choose(Topic.CACHE_READ, stage, f"pack.{name}", list(sites), default)
+    def _pack(self, schedule: Schedule, read: Access, fixed: bool, in_lanes: bool, choose: Chooser) -> Schedule:
+        plan, name, nest = self.plan, read.buffer.name, schedule.nests[self.work]
+        sites = dict.fromkeys(("none", "whole")[: 1 + (fixed or in_lanes)], _Site(None, 1, read.buffer.size))
+        copy, cached = copy_name(schedule, name), None
+        if not fixed and (loops := self._loops_for(read, nest)):
+            cached = cache_read(schedule, self.work, name)
+            sites |= {label: site for label, loop in loops.items() if (site := self._site(cached, copy, read, loop))}
+        default = "whole" if in_lanes and (fixed or read.strides[plan.vector] != 1) else "none"
+        describe = functools.partial(_describe, plan, read, sites)
+        choice = choose(Topic.CACHE_READ, plan.stage.name, f"pack.{name}", list(sites), default, "none", describe)
         if choice == "none":
-            continue
-        copy = copy_name(schedule, name)
-        schedule = cache_read(schedule, work, name)
-        if site := sites[choice]:
-            schedule = compute_at(schedule, copy, work, site)
+            return schedule
+        schedule = cached or cache_read(schedule, self.work, name)
+        if loop := sites[choice].loop:
+            schedule = compute_at(schedule, copy, self.work, loop)
         if in_lanes or fixed:
-            tiled, steps = _tiled_copy(schedule.workload, schedule.nests[copy], _packing(read, nest, places), target)
+            packing = _packing(read, nest, plan.registers)
+            tiled, steps = _tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target)
             nests = {**schedule.nests, copy: tiled}
-            schedule = Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
-        else:
-            # The copy's values are broadcast one by one, so only its row stride matters: pad it off a power of two.
-            schedule = transform_layout(schedule, copy, [(dim, 1) for dim in range(len(read.dims))], target.lanes)
-            schedule = vectorize_rows(schedule, copy, target)
-    return schedule
+            return Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
+        # The copy's values are broadcast one by one, so only its row stride matters: pad it off a power of two.
+        schedule = transform_layout(schedule, copy, [(dim, 1) for dim in range(len(read.dims))], plan.target.lanes)
+        return vectorize_rows(schedule, copy, plan.target)
+
+    def _loops_for(self, read: Access, nest: Nest) -> dict[str, str]:
+        """The loops at which a copy would be read more than once."""
+        middle = [loop for loop in nest.loops if loop.extent > 1 and loop.name in self.middle]
+        if not self.outer or all(loop.axis in read.strides for loop in middle):
+            return {}
+        return {"block": self.outer[-1], **({"panel": middle[0].name} if middle[0].axis in read.strides else {})}
+
+    def _site(self, cached: Schedule, copy: str, read: Access, loop: str) -> _Site | None:
+        """None unless the copy may be made at the loop, and fits the scratch when padded to whole tiles and vectors."""
+        host, plan = cached.nests[self.work], self.plan
+        if why_not_compute_at(cached, cached.nests[copy], host, depth := host.position(loop) + 1):
+            return None
+        sizes = region_sizes(cached.flow, cached.nests[copy].stage, host, depth, LOCAL)
+        padded = [size + -size % plan.registers.get(read.plain_axis(dim) or "", 1) for dim, size in enumerate(sizes)]
+        most = math.prod(padded[:-1]) * (padded[-1] + plan.target.lanes) * DTYPE_BYTES[read.buffer.dtype]
+        runs = math.prod([own.extent for own in (*cached.loops_around(host), *host.loops[:depth])])
+        return _Site(loop, runs, math.prod(sizes)) if most <= scratch_left(cached, host) else None
 
 
-def _packing(read: Access, nest: Nest, places: Places) -> Packing:
+def _describe(plan: Plan, read: Access, sites: Mapping[str, _Site], option: str) -> Facts:
+    loop, runs, elements = sites[option]
+    row = read.buffer.shape[-1]
+    copy = Copy(
+        is_stored=option != "none",
+        is_attached=loop is not None,
+        size=facts.over(4 * elements, plan.target.caches[0]),
+        recomputation=log2(runs * elements / read.buffer.size) / 2,
+        reads_of_each=log2(plan.stage.points / (runs * elements)) / 3 - 1,
+        row=row % plan.target.lanes > 0,
+        outer_jobs=log2(runs) / 5,
+        is_constant=read.buffer.name in plan.constants,
+        is_in_lanes=plan.vector in read.strides,
+        is_strided=read.strides.get(plan.vector, 1) != 1,
+        aliasing=max([facts.aliasing(4 * abs(stride)) for stride in read.strides.values()], default=0),
+    )
+    return copy, *plan.so_far()
+
+
+def _packing(read: Access, nest: Nest, registers: Mapping[str, int]) -> Packing:
     """Whole register tiles in the order of the loops that visit them, then the elements of one tile."""
     axes = [loop.axis for loop in nest.loops]
-    tiled = {read.plain_axis(dim): dim for dim in range(len(read.dims)) if read.plain_axis(dim) in places.registers}
+    tiled = {read.plain_axis(dim): dim for dim in range(len(read.dims)) if read.plain_axis(dim) in registers}
 
     def place(dim: int) -> tuple[bool, int]:
         first = min((axes.index(axis) for axis, _ in read.dims[dim]), default=0)
         return nest.loops[first].reduces, first
 
-    blocks = {dim: places.registers[axis] for axis, dim in tiled.items() if axis}
+    blocks = {dim: registers[axis] for axis, dim in tiled.items() if axis}
     outer = [(dim, blocks.get(dim, 1)) for dim in sorted(range(len(read.dims)), key=place)]
-    return (*outer, *((tiled[axis], 1) for axis in places.registers if axis in tiled))
+    return (*outer, *((tiled[axis], 1) for axis in registers if axis in tiled))
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,19 +1,38 @@
-"""CPU rules for where a stage is computed, and for the schedule's parallel and unroll annotations."""
+"""The CPU's rule for where a stage is computed."""
 
+import functools
 import math
+from collections.abc import Mapping
+from math import log2
+from typing import NamedTuple
 
-from rlsched.schedule import Schedule, annotate, compute_at
+from rlsched.schedule import Schedule, compute_at
 from rlsched.schedule.access import pattern
 from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.placement import why_not_compute_at
+from rlsched.schedule.state import Nest
 from rlsched.schedule.tile import tile_cuts
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic
+from rlsched.space.facts import Copy
+from rlsched.space.postprocs.verify import scratch_bytes
 from rlsched.targets import CpuTarget
 
-JOBS_PER_CORE = 16
-UNROLL_BUDGETS = (0, 16, 64, 512)
-# Below this many points, waking the other threads usually costs more than they give.
-_WORTH_THREADS = 1 << 16
+
+class _Site(NamedTuple):
+    """A host's loop. The stage runs `runs` times there, each time over a region of these sizes."""
+
+    host: str
+    loop: str
+    sizes: tuple[int, ...]
+    runs: int
+
+
+def scratch_left(schedule: Schedule, nest: Nest) -> int:
+    """The bytes that may still be attached inside the nest's root, under the verifier's usual limit."""
+    while nest.host is not None:
+        nest = schedule.nests[nest.host]
+    return CpuTarget.max_scratch_bytes - scratch_bytes(schedule, nest)
 
 
 def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
@@ -25,36 +44,42 @@ def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
         return schedule
     reader = schedule.nests[consumers[-1].name]
     whole, default = math.prod(nest.sizes), "root"
-    sites: dict[str, tuple[str, str]] = {}
+    room = scratch_left(schedule, reader) * whole // sum([output.nbytes for output in nest.stage.outputs])
+    sites = {"root": _Site("", "", nest.sizes, 1)}
     for host in reversed([reader, *(host for host, _ in schedule.hosts(reader))]):
         runs = math.prod([loop.extent for loop in schedule.loops_around(host)])
         for depth, loop in enumerate(host.loops[: tile_cuts(host)[0]], 1):
             runs *= loop.extent
             if (loop.extent == 1 and not loop.attached) or why_not_compute_at(schedule, nest, host, depth):
                 continue
-            region = math.prod(region_sizes(schedule.flow, nest.stage, host, depth, "local"))
-            if region * runs <= 3 * whole:
-                sites[name := f"{host.stage.name}.{loop.name}"] = (host.stage.name, loop.name)
-                # A share of the scratch for each stage keeps every default completion within the limit.
+            region = math.prod(sizes := region_sizes(schedule.flow, nest.stage, host, depth, "local"))
+            if region * runs <= 3 * whole and region <= room:
+                sites[name := f"{host.stage.name}.{loop.name}"] = _Site(host.stage.name, loop.name, sizes, runs)
+                # By default, each stage takes no more than its share of the scratch.
                 fits = 8 * region * len(nest.stage.outputs) * len(schedule.nests) <= target.max_scratch_bytes
                 work = region * nest.stage.points // whole
                 if fits and region * runs == whole and work >= 4 * target.lanes and not pattern(nest.stage).reused:
                     default = name
-    choice = choose(Topic.LOCATION, stage, "location", ["root", *sites], default)
-    return schedule if choice == "root" else compute_at(schedule, stage, *sites[choice])
+    describe = functools.partial(_describe, nest, reader, sites, target)
+    choice = choose(Topic.LOCATION, stage, "location", list(sites), default, "root", describe)
+    return schedule if choice == "root" else compute_at(schedule, stage, *sites[choice][:2])
 
 
-def annotate_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
-    """Set the two root annotations that postprocessing resolves. They belong to the schedule, so this acts once."""
-    target = choose.target
-    assert isinstance(target, CpuTarget)
-    if stage != next(iter(schedule.nests)):
-        return schedule
-    given, cap = dict(schedule.notes), target.threads * JOBS_PER_CORE  # A custom rule may have set either.
-    if "parallel" not in given:
-        options = (1, cap) if target.threads > 1 else (1,)
-        default = cap if schedule.workload.points >= _WORTH_THREADS else 1
-        schedule = annotate(schedule, None, None, "parallel", choose(Topic.PARALLEL, "", "parallel", options, default))
-    if "unroll" not in given and any(stage.reducer for stage in schedule.flow.stages):
-        schedule = annotate(schedule, None, None, "unroll", choose(Topic.UNROLL, "", "unroll", UNROLL_BUDGETS, 64))
-    return schedule
+def _describe(nest: Nest, reader: Nest, sites: Mapping[str, _Site], target: CpuTarget, name: str) -> tuple[Copy]:
+    site, whole, uses = sites[name], math.prod(nest.sizes), pattern(nest.stage)
+    region = math.prod(site.sizes)
+    # A stage with reuse gains from it only along the axes of which its region has several points.
+    reused = [size for axis, size in zip(nest.stage.axes, site.sizes, strict=True) if axis.name in uses.reused]
+    copy = Copy(
+        is_stored=1,
+        is_attached=bool(site.host),
+        size=facts.over(4 * region, target.caches[0]),
+        recomputation=3 * log2(region * site.runs / whole),
+        reads_of_each=log2(max(1, reader.stage.points / whole)) / 5,
+        row=log2(max([1, *site.sizes[-1:]]) / target.lanes) / 3,
+        work_per_run=log2(region * nest.stage.points / whole) / 5 - 2,
+        outer_jobs=log2(site.runs / target.threads) / 5,
+        is_masked=any(read.is_masked for read in uses.reads),
+        reuse_inside=log2(min(reused, default=1)) / 3,
+    )
+    return (copy,)

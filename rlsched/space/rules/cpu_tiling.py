@@ -4,58 +4,145 @@ cache tiles | reduction blocks | register tiles | the reduction | one register t
 """
 
 import functools
-from typing import NamedTuple
+import math
 
+from rlsched.ir.expr import DTYPE_BYTES
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, cache_write, compute_at, reorder, split, unroll, vectorize
-from rlsched.schedule.access import Pattern, pattern
-from rlsched.schedule.state import Nest
-from rlsched.schedule.tile import vector_width
-from rlsched.space.decisions import Chooser, Topic, nearest
-from rlsched.space.rules.cpu_packing import Places, pack_inputs, vectorize_rows
+from rlsched.schedule.access import pattern
+from rlsched.schedule.tile import MAX_OUTER_CHAIN, vector_width
+from rlsched.space.decisions import Chooser, Then, Topic, nearest
+from rlsched.space.rules.cpu_packing import Packer, vectorize_rows
+from rlsched.space.rules.cpu_plan import Plan
 from rlsched.targets import CpuTarget
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 _VECTORS = (1, 2, 3, 4, 6, 8)
 
 
-class _Plan(NamedTuple):
-    vector: str
-    registers: dict[str, int]  # tile sizes in loop order, the vector axis last
-    caches: dict[str, int]
-    blocked: tuple[str, int] | None  # a reduction axis and the length of its blocks
-    order: list[str]  # of the spatial axes
-
-
-def tile_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
+def tile_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
+    """The decisions go from the innermost loop outwards."""
     nest, target = schedule.nests[stage], choose.target
     assert isinstance(target, CpuTarget)
     sizes = {loop.name: loop.extent for loop in nest.loops if loop.extent > 1}
     if not sizes:
         return schedule
-    uses = pattern(nest.stage)
-    plan = _plan(nest, uses, sizes, choose, target)
+    plan = _choose_registers(Plan(nest.stage, sizes, schedule.constant_buffers(), target), choose)
+    return Then(schedule, functools.partial(_choose_caches, plan))
 
-    work, outer = stage, []
-    can_cache = plan.blocked and plan.caches and nest.host is None and len(nest.stage.outputs) == 1
-    if can_cache and choose(Topic.CACHE_WRITE, stage, "cache_write", (0, 1), 0):
-        schedule, work = _cache_tile(schedule, stage, plan, target)
-    middle, parts = [], {}
-    for axis in plan.order:
+
+def _choose_registers(plan: Plan, choose: Chooser) -> Plan:
+    work, sizes, _, target = plan[:4]
+    stage, lanes, uses = work.name, target.lanes, pattern(work)
+    reduces = any(axis.name in sizes for axis in work.reduce_axes)
+    reused = [axis for axis in uses.reused if axis in sizes]
+
+    axes = _vector_axes(work, tuple(sizes.items()), lanes)
+    vector = choose(Topic.VECTOR_AXIS, stage, "vector_axis", axes, axes[0], None, plan.if_vector_axis)
+    plan, size, is_spatial = Plan(*plan[:4], vector), sizes[vector], vector in uses.write.strides
+    counts = _VECTORS if reused and is_spatial else (1, 2, 4, 8) if reduces else (1, 2, 4)
+    widths = [n * lanes for n in counts if n <= target.max_vectors and (n - 1) * lanes < size]
+    if size <= lanes:
+        widths = [vector_width(size, lanes)]
+    default = nearest(widths, lanes * (target.registers // 8 if reduces and (is_spatial or not reused) else 1))
+    describe = functools.partial(plan.if_register, vector)
+    width = choose(Topic.VECTOR_WIDTH, stage, "vector_width", widths, default, widths[0], describe)
+
+    plan, room = Plan(*plan[:5], {vector: width}), target.registers // -(-width // lanes)
+    spatial = reused or [axis.name for axis in work.axes]
+    rows = [axis for axis in reversed(spatial) if axis != vector and axis in sizes]
+    # Rows help an elementwise stage that transposes, and one whose rows each wait for a reduction of their own.
+    apart = any(access.strides.get(vector) != 1 for access in (*uses.reads, uses.write))
+    across = [axis for axis in rows if axis in _crossing(work, vector)]
+    for axis in rows[:2] if reused else rows[:1] if reduces else (across or rows)[:apart]:
+        options = [n for n in (_ROWS if reused else (1, 2, 4, 8)) if n <= room and n <= sizes[axis]]
+        default = nearest(options, min(8, room * 3 // 4) if reused else 4 if across and not reduces else 1)
+        describe = functools.partial(plan.if_register, axis)
+        if (count := choose(Topic.REGISTER_TILE, stage, f"register.{axis}", options, default, 1, describe)) > 1:
+            plan, room = Plan(*plan[:5], {axis: count, **plan.registers}), room // count
+    return plan
+
+
+@functools.lru_cache(maxsize=1024)
+def _crossing(stage: Stage, vector: str) -> frozenset[str]:
+    """The axes that are adjacent in a buffer which the lanes stride through."""
+    uses = pattern(stage)
+    strided = [access.strides for access in (*uses.reads, uses.write) if access.strides.get(vector, 1) != 1]
+    return frozenset(axis for strides in strided for axis, stride in strides.items() if stride == 1)
+
+
+def _choose_caches(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
+    work, sizes, uses = plan.stage, plan.sizes, pattern(plan.stage)
+    reused = [axis for axis in uses.reused if axis in sizes]
+    if len(reused) > 1:
+        tile, reducing = plan.tile(plan.registers), [axis.name for axis in work.reduce_axes if axis.name in sizes]
+        if reducing and plan.vector not in reducing:
+            axis = max(reducing, key=sizes.__getitem__)
+            size, inner = sizes[axis], work.points // work.outputs[0].size // sizes[axis]
+            options = [n for n in _shares(size, 1) if n == size or (n * inner >= 48 and n * MAX_OUTER_CHAIN >= size)]
+            default, describe = nearest(options, 512 // inner), functools.partial(plan.if_block, tile, axis)
+            length = choose(Topic.REDUCTION_TILE, stage, f"block.{axis}", options, default, size, describe)
+            plan = Plan(*plan[:6], (axis, length) if length < size else None)
+        for axis in reversed(reused):
+            shares = _shares(sizes[axis], plan.registers.get(axis, 1))
+            default = shares[0] if axis == plan.vector else nearest(shares, 256)
+            describe = functools.partial(plan.if_cache, tile, axis)
+            size = choose(Topic.CACHE_TILE, stage, f"cache.{axis}", shares, default, shares[-1], describe)
+            plan = Plan(*plan[:7], {**plan.caches, axis: size})
+    return Then(schedule, functools.partial(_choose_order, plan))
+
+
+def _choose_order(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
+    """The innermost loop decides which operand stays in cache, and the outermost what the threads divide."""
+    work, sizes, caches, vector = plan.stage, plan.sizes, plan.caches, plan.vector
+    uses, spatial = pattern(work), [axis.name for axis in work.axes]
+    # Without reuse or a transposition, the order in memory is the best.
+    movable = {*caches, vector} if caches else spatial if uses.reused or _crossing(work, vector) else ()
+    spans = {axis: caches.get(axis, sizes.get(axis, 1)) for axis in spatial if axis in movable}
+    # By default a panel of the vector operand stays in cache, while the rows go by.
+    rows_go_by = bool(caches) and vector == next(iter(caches))
+    inner = outer = ""
+    if options := [axis for axis, span in spans.items() if span > plan.registers.get(axis, 1)]:
+        default = options[-2 if rows_go_by and options[-1] == vector and len(options) > 1 else -1]
+        inner = choose(Topic.ORDER, stage, "innermost", options, default, options[-1], plan.if_inner)
+        inner = inner if len(options) > 1 else ""
+    if options := [axis for axis in spatial if axis in caches and caches[axis] < sizes[axis]]:
+        default = vector if rows_go_by and vector in options else options[0]
+        outer = choose(Topic.ORDER, stage, "outermost", options, default, options[0], plan.if_outer)
+    plan = Plan(*plan[:8], inner, outer)
+    can_cache = plan.blocked and schedule.nests[stage].host is None and len(work.outputs) == 1
+    fits = math.prod(caches.values()) * DTYPE_BYTES[work.values[0].dtype] <= CpuTarget.max_scratch_bytes
+    if can_cache and fits and choose(Topic.CACHE_WRITE, stage, "cache_write", (0, 1), 0, 0, plan.so_far):
+        return _tiled(*_cache_tile(schedule, stage, plan), plan)
+    return _tiled(schedule, stage, plan)
+
+
+def _outer_axes(plan: Plan) -> list[str]:
+    """The spatial axes in the order of the outer loops. Those without cache tiles, such as a batch, come first."""
+    spatial = [axis.name for axis in plan.stage.axes]
+    if not plan.caches:
+        return sorted(spatial, key=plan.inner.__eq__)
+    return sorted(spatial, key=lambda axis: (axis in plan.caches, axis != plan.outer))
+
+
+def _tiled(schedule: Schedule, work: str, plan: Plan) -> Schedule | Then:
+    """`work` is the plan's stage, or the one that computes a cache tile for it."""
+    outer, run, middle, parts = [], [], {}, {}
+    for axis in _outer_axes(plan):
         cache, register = plan.caches.get(axis), plan.registers.get(axis)
-        if cache and work == stage:
+        if cache and work == plan.stage.name:
             schedule = split(schedule, work, axis, (None, cache // (register or 1), register or 1))
             outer.append(f"{axis}.0")
-            middle.append(f"{axis}.1")
-            parts[axis] = f"{axis}.2"
-        elif register:
-            schedule = split(schedule, work, axis, (None, register))
-            (middle if cache else outer).append(f"{axis}.0")
-            parts[axis] = f"{axis}.1"
+            middle[axis], parts[axis] = f"{axis}.1", f"{axis}.2"
+            continue
+        if register:
+            schedule, parts[axis] = split(schedule, work, axis, (None, register)), f"{axis}.1"
+        name = f"{axis}.0" if register else axis
+        if cache or (plan.caches and axis == plan.inner):
+            middle[axis] = name
         else:
-            (middle if cache else outer).append(axis)
-    run = []
-    for var in nest.stage.reduce_axes:
+            outer.append(name)
+    for var in plan.stage.reduce_axes:
         axis = var.name
         if axis == plan.vector:
             schedule = split(schedule, work, axis, (None, plan.registers[axis]))
@@ -67,70 +154,14 @@ def tile_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
             run.append(f"{axis}.1")
         else:
             run.append(axis)
-    tile = [parts[axis] for axis in plan.registers]
+    axes = sorted([axis.name for axis in plan.stage.axes if axis.name in middle], key=plan.inner.__eq__)
+    tiles, tile = [middle[axis] for axis in axes], [parts[axis] for axis in plan.registers]
     spare = [name for axis, name in parts.items() if axis not in plan.registers]
-    schedule = reorder(schedule, work, outer + middle + spare + run + tile)
+    schedule = reorder(schedule, work, outer + tiles + spare + run + tile)
     for name in tile[:-1]:
         schedule = unroll(schedule, work, name)
     schedule = vectorize(schedule, work, tile[-1])
-    if not uses.reused:
-        return schedule
-    return pack_inputs(schedule, stage, work, Places(outer, middle, plan.registers), choose)
-
-
-def _plan(nest: Nest, uses: Pattern, sizes: dict[str, int], choose: Chooser, target: CpuTarget) -> _Plan:
-    """The decisions, innermost first."""
-    stage, lanes = nest.stage.name, target.lanes
-    spatial = [axis.name for axis in nest.stage.axes]
-    reducing = [axis.name for axis in nest.stage.reduce_axes if axis.name in sizes]
-    reused = [axis for axis in uses.reused if axis in sizes]
-
-    axes = _vector_axes(nest.stage, tuple(sizes.items()), lanes)
-    vector = choose(Topic.VECTOR_AXIS, stage, "vector_axis", axes, axes[0])
-    size = sizes[vector]
-    counts = _VECTORS if reused and vector in spatial else (1, 2, 4, 8) if reducing else (1, 2, 4)
-    widths = [n * lanes for n in counts if n <= target.max_vectors and (n - 1) * lanes < size]
-    if size <= lanes:
-        widths = [vector_width(size, lanes)]
-    wanted = target.registers // 8 if vector in spatial or not reused else 1
-    width = choose(
-        Topic.VECTOR_WIDTH, stage, "vector_width", widths, nearest(widths, lanes * (wanted if reducing else 1))
-    )
-
-    room = target.registers // -(-width // lanes)
-    registers = {}
-    rows = [axis for axis in reversed(reused or spatial) if axis != vector and axis in sizes]
-    # Rows help an elementwise stage that transposes, and one whose rows each wait for a reduction of their own.
-    apart = [access for access in (*uses.reads, uses.write) if access.strides.get(vector) != 1]
-    across = [axis for axis in rows if any(a.strides.get(axis) == 1 and vector in a.strides for a in apart)]
-    for axis in rows[:2] if reused else rows[:1] if reducing else (across or rows)[: bool(apart)]:
-        options = [n for n in (_ROWS if reused else (1, 2, 4, 8)) if n <= min(room, sizes[axis])]
-        default = nearest(options, min(8, room * 3 // 4) if reused else 4 if across and not reducing else 1)
-        if (count := choose(Topic.REGISTER_TILE, stage, f"register.{axis}", options, default)) > 1:
-            registers[axis] = count
-            room //= count
-    registers = {**dict(reversed(registers.items())), vector: width}
-
-    blocked, caches = None, {}
-    if len(reused) > 1:
-        if reducing and vector in spatial:
-            axis = max(reducing, key=sizes.__getitem__)
-            inner = nest.stage.points // nest.stage.outputs[0].size // sizes[axis]
-            options = [n for n in _shares(sizes[axis], 1) if n * inner >= 48 or n == sizes[axis]]
-            length = choose(Topic.REDUCTION_TILE, stage, f"block.{axis}", options, nearest(options, 512 // inner))
-            blocked = (axis, length) if length < sizes[axis] else None
-        for axis in reversed(reused):
-            unit = registers.get(axis, 1)
-            options = list(_shares(sizes[axis], unit))
-            default = unit if axis == vector else nearest(options, 256)
-            caches[axis] = choose(Topic.CACHE_TILE, stage, f"cache.{axis}", options, default)
-
-    order = spatial
-    if len(reused) > 1:
-        # Axes without reuse stay outside; the choice is which input stays in cache while the other streams past.
-        flipped = choose(Topic.ORDER, stage, "order", (0, 1), int(vector == reused[-1]))
-        order = [axis for axis in spatial if axis not in reused] + (reused[-1:] + reused[:-1] if flipped else reused)
-    return _Plan(vector, registers, caches, blocked, order)
+    return Then(schedule, Packer(plan, work, outer, tiles).pack_next) if pattern(plan.stage).reused else schedule
 
 
 @functools.lru_cache(maxsize=1024)
@@ -160,14 +191,14 @@ def _shares(size: int, unit: int) -> tuple[int, ...]:
     return tuple(sorted({unit, *(unit * -(-units // parts) for parts in (1, 2, 4, 8, 16, 32))}))
 
 
-def _cache_tile(schedule: Schedule, stage: str, plan: _Plan, target: CpuTarget) -> tuple[Schedule, str]:
+def _cache_tile(schedule: Schedule, stage: str, plan: Plan) -> tuple[Schedule, str]:
     """Keep each cache tile's partial sums in a buffer of its own. Returns the stage that now does the work."""
     schedule = cache_write(schedule, stage)
     names = list(schedule.nests)
     work = names[names.index(stage) - 1]
     for axis, size in plan.caches.items():
         schedule = split(schedule, stage, axis, (None, size))
-    outer = [f"{axis}.0" if axis in plan.caches else axis for axis in plan.order]
-    schedule = reorder(schedule, stage, outer + [f"{axis}.1" for axis in reversed(plan.caches)])
-    schedule = vectorize_rows(schedule, stage, target)
+    outer = [f"{axis}.0" if axis in plan.caches else axis for axis in _outer_axes(plan)]
+    schedule = reorder(schedule, stage, outer + [f"{axis}.1" for axis in reversed([*plan.caches])])
+    schedule = vectorize_rows(schedule, stage, plan.target)
     return compute_at(schedule, work, stage, outer[-1]), work

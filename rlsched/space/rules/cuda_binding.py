@@ -6,6 +6,7 @@ from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, bind, fuse, reorder, split, unroll, vectorize
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import Nest, plain_nest
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
 from rlsched.space.postprocs.cuda_usage import vector_widths
 from rlsched.targets import CudaTarget
@@ -39,9 +40,10 @@ def bind_points(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
         return schedule
     size, names = math.prod(nest.sizes), [loop.name for loop in nest.loops if not loop.reduces]
     widths = [n for n in vector_widths(nest.stage, target) if size % n == 0]
-    width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1] if size >= 1 << 16 else 1)
+    width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1] if size >= 1 << 16 else 1, 1)
     options = powers_of_two(1024, size // width, target.warp)
-    threads = choose(Topic.THREADS, stage, "threads", options, nearest(options, min(256, target.max_threads)))
+    default, describe = nearest(options, min(256, target.max_threads)), facts.cuts(size // width)
+    threads = choose(Topic.THREADS, stage, "threads", options, default, options[0], describe)
     fused = "_".join(names)
     schedule = split(fuse(schedule, stage, names), stage, fused, (None, threads, width))
     run = [loop for loop in nest.loops if loop.reduces]

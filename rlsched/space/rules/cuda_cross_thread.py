@@ -13,6 +13,7 @@ from rlsched.schedule.access import pattern
 from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.placement import why_not_compute_at
 from rlsched.schedule.state import THREADS, VECTOR, Kind, Nest
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
 from rlsched.space.postprocs.cuda_usage import vector_widths
 from rlsched.space.rules.cuda_binding import fuse_and_bind, is_untouched, powers_of_two, reads_along_rows
@@ -52,7 +53,7 @@ class CrossThreadReduction:
         leading = _leading_loops(schedule, nest, host) if host and is_untouched(host) else None
         can_join = host is not None and (leading is not None or _position(schedule, nest, host) > 0)
         default = (can_join and host is not None and host.stage.points == work.points) or _pays(work, target)
-        if not choose(Topic.STRATEGY, stage, "across", (0, 1), int(default)):
+        if not choose(Topic.STRATEGY, stage, "across", (0, 1), int(default), 0):
             return schedule
         if host is None or not can_join:
             schedule, names, extent = _units_first(schedule, stage, 0, max(1, len(work.axes)))
@@ -73,14 +74,15 @@ class CrossThreadReduction:
     def _block(self, stage: str, work: Stage, rows: int, choose: Chooser, target: CudaTarget) -> tuple[int, int, int]:
         """The vector width, the threads along a row, and the rows in a block."""
         widths = [n for n in vector_widths(work, target) if work.reduce_axes[-1].extent % n == 0]
-        width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1])
+        width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1], 1)
         pieces = _sizes(work)[1] // width
         # A row twice as long as its work would leave half of its threads idle.
         options = [n for n in self.thread_extents if n < 2 * pieces] or [self.thread_extents[0]]
         wanted = min(256, target.max_threads, max(target.warp, pieces // 4))
-        across = choose(Topic.THREADS, stage, "threads", options, nearest(options, wanted))
+        across = choose(Topic.THREADS, stage, "threads", options, nearest(options, wanted), None, facts.cuts(pieces))
         options = [n for n in powers_of_two(64, rows) if n == 1 or n * across <= 2 * target.max_threads]
-        return width, across, choose(Topic.THREADS, stage, "rows", options, nearest(options, max(1, 128 // across)))
+        default = nearest(options, max(1, 128 // across))
+        return width, across, choose(Topic.THREADS, stage, "rows", options, default, None, facts.cuts(rows))
 
     def _by_rows(
         self, schedule: Schedule, host: Nest, leading: int, work: Stage, choose: Chooser, target: CudaTarget

@@ -1,6 +1,7 @@
 """GPU rules that pass a stage's inputs through shared memory: for a tiled reduction, and for a transposition."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Collection, Sequence
 
@@ -25,7 +26,9 @@ from rlsched.schedule import (
 from rlsched.schedule.access import Access, pattern
 from rlsched.schedule.stages import copy_name
 from rlsched.schedule.tile import storage_of
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
+from rlsched.space.facts import Copy
 from rlsched.space.postprocs.cuda_usage import usage_of, vector_widths
 from rlsched.space.rules.cuda_binding import fuse_and_bind, is_untouched
 from rlsched.targets import CudaTarget
@@ -66,7 +69,8 @@ def stage_inputs(schedule: Schedule, stage: str, loop: str, by_rows: Collection[
         fits = used + 2 * elements * DTYPE_BYTES[read.buffer.dtype] <= room
         plain = all(abs(step) <= 2 for terms in read.dims for _, step in terms) and len(uses.reads) <= 2
         default = int(fits and plain and not read.is_masked)
-        if choose(Topic.CACHE_READ, stage, f"shared.{read.buffer.name}", (0, 1), default):
+        describe = functools.partial(_describe, work, read, used + 4 * elements, room)
+        if choose(Topic.CACHE_READ, stage, f"shared.{read.buffer.name}", (0, 1), default, 0, describe):
             schedule, is_transposed = _laid_out(cached, work, copy, read, by_rows)
             nest, staged = schedule.nests[copy], staged + elements
             used += -(-storage_of(nest, nest.stage.outputs[0]).nbytes // 32) * 32  # Every buffer stays aligned.
@@ -77,11 +81,17 @@ def stage_inputs(schedule: Schedule, stage: str, loop: str, by_rows: Collection[
         options += [1] * (staged <= _MAX_PREFETCHED * math.prod(launch.block))
         options += range(2, 1 + min(outer.extent, _DEEPEST_PIPELINE)) if target.copies_asynchronously else ()
     default = int(1 in options and len(work.reduce_axes) == 1 and 2 * used <= room)
-    if depth := choose(Topic.PIPELINE, stage, "pipeline", options, default):
+    if depth := choose(Topic.PIPELINE, stage, "pipeline", options, default, 0):
         schedule = annotate(schedule, stage, loop, "pipeline", depth)
     for copy, read, is_transposed in copies:
         schedule = _fetch(schedule, stage, copy, read, launch.block, is_transposed, depth > 1, choose)
     return schedule
+
+
+def _describe(work: Stage, read: Access, nbytes: int, room: int, is_shared: int) -> tuple[Copy]:
+    rereads, is_strided = math.log2(work.points / read.buffer.size) / 5, crosswise_axis(work, read) is not None
+    size = facts.over(nbytes, max(1, room))
+    return (Copy(is_shared, is_shared, size, 0, rereads, is_strided=is_strided, is_masked=read.is_masked),)
 
 
 def _laid_out(
@@ -119,7 +129,7 @@ def _fetch(
     widths = [n for n in vector_widths(nest.stage, choose.target) if aligned % n == 0]
     widths = widths[:1] if is_transposed and is_asynchronous else widths  # Such a copy cannot scatter a vector.
     default = nearest(widths, math.prod(nest.sizes) // math.prod(block))
-    width = choose(Topic.VECTOR_WIDTH, stage, f"fetch.{read.buffer.name}", widths, default)
+    width = choose(Topic.VECTOR_WIDTH, stage, f"fetch.{read.buffer.name}", widths, default, 1)
     names = [loop.name for loop in nest.loops]
     if len(row := names[first:]) > 1:
         schedule, names = fuse(schedule, copy, row), [*names[:first], "_".join(row)]
@@ -151,7 +161,7 @@ def inline_into_readers(schedule: Schedule, stage: str, choose: Chooser) -> Sche
     if is_narrow and pattern(nest.stage).cost <= _CHEAP and stage not in schedule.constant_stages():
         with contextlib.suppress(ScheduleError):
             inlined = inline(schedule, stage)
-            return inlined if choose(Topic.LOCATION, stage, "inline", (0, 1), 1) else schedule
+            return inlined if choose(Topic.LOCATION, stage, "inline_into_readers", (0, 1), 1, 0) else schedule
     return schedule
 
 
@@ -169,7 +179,7 @@ def tile_transposition(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     if not (is_simple and along and along != across and across in axes and min(sizes[along], sizes[across]) >= 8):
         return schedule
     fits = target.max_threads >= 256 and len(set(axes)) == len(axes)
-    side = choose(Topic.CACHE_TILE, stage, "tile", (0, 32, 64) if fits else (0,), 32 * (work.points >= 1 << 14))
+    side = choose(Topic.CACHE_TILE, stage, "tile", (0, 32, 64) if fits else (0,), 32 * (work.points >= 1 << 14), 0)
     if not side:
         return schedule
     schedule = split(split(schedule, stage, along, (None, side)), stage, across, (None, side))

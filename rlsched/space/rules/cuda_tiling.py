@@ -1,12 +1,15 @@
 """The GPU rule for reductions with reuse: tiles of blocks, threads and registers, fed through shared memory."""
 
+import functools
 import math
 
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, annotate, bind, reorder, split, unroll, vectorize
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import Nest
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
+from rlsched.space.facts import Axis, Cut, Jobs
 from rlsched.space.postprocs.cuda_usage import vector_widths
 from rlsched.space.rules.cuda_binding import fuse_and_bind, is_untouched, powers_of_two
 from rlsched.space.rules.cuda_staging import crosswise_axis, stage_inputs
@@ -43,7 +46,8 @@ def _tile_sizes(nest: Nest, least: int, choose: Chooser, target: CudaTarget) -> 
         powers = powers_of_two(min(16, room), sizes[axis])
         default = nearest(powers, min(8, side) if axis in (last, *far[-1:]) else 1)
         options = _with_divisors(powers, sizes[axis], 32)
-        registers[axis] = choose(Topic.REGISTER_TILE, stage, f"register.{axis}", options, default)
+        describe = functools.partial(_describe, nest.stage, target, dict(registers), {}, axis, False)
+        registers[axis] = choose(Topic.REGISTER_TILE, stage, f"register.{axis}", options, default, 1, describe)
         room //= registers[axis]
 
     # An axis without reuse, such as a batch, gets threads only to fill a warp.
@@ -61,8 +65,21 @@ def _tile_sizes(nest: Nest, least: int, choose: Chooser, target: CudaTarget) -> 
             continue
         needed = least // math.prod([later[-1] for later in offered[n + 1 :]])
         default = nearest(powers, max(share, 2 * needed if taken & (taken - 1) else needed) // taken)
-        threads[axis] = choose(Topic.THREADS, stage, f"threads.{axis}", _with_divisors(powers, tiles[n], 16), default)
+        options = _with_divisors(powers, tiles[n], 16)
+        describe = functools.partial(_describe, nest.stage, target, registers, dict(threads), axis, True)
+        threads[axis] = choose(Topic.THREADS, stage, f"threads.{axis}", options, default, None, describe)
     return registers, threads
+
+
+def _describe(
+    work: Stage, target: CudaTarget, held: dict[str, int], threads: dict[str, int], axis: str, binds: bool, size: int
+) -> tuple[Cut, Axis, Jobs]:
+    """The block so far, with `size` more registers along the axis, or threads if it `binds`."""
+    held, threads = (held, {**threads, axis: size}) if binds else ({**held, axis: size}, threads)
+    tile = {own.name: (own.extent, held.get(own.name, 1) * threads.get(own.name, 1)) for own in work.axes}
+    blocks = math.prod([-(-extent // side) for extent, side in tile.values()])
+    along = facts.axis(work, axis, tile[axis][0], frozenset(), target.warp)
+    return facts.cut(*tile[axis]), along, facts.jobs(blocks, work.points, target, math.prod(threads.values()))
 
 
 def _reduction_order(work: Stage) -> tuple[list[str], str, list[str]]:
@@ -122,7 +139,8 @@ def tile_for_cuda(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     length, taps = -(-sizes[axis] // slices), math.prod(sizes[name] for name in window)
     powers = powers_of_two(64, length, 1 if len(work.reduce_axes) > 1 or slices > 1 else 4)
     options = [n for n in powers if n < length] + [length] * (length <= powers[-1])
-    chunk = choose(Topic.REDUCTION_TILE, stage, f"chunk.{axis}", options, nearest(options, max(3, 16 // taps)))
+    default = nearest(options, max(3, 16 // taps))
+    chunk = choose(Topic.REDUCTION_TILE, stage, f"chunk.{axis}", options, default, options[0], facts.cuts(length))
     schedule = split(schedule, stage, axis, (None, slices, chunk) if slices > 1 else (None, chunk))
     shares, step = [f"{axis}.1"] * (slices > 1), [f"{axis}.{1 + (slices > 1)}", *window]
     tile = [f"{name}.{part}" for name in uses.reused for part in (1, 3)]
@@ -148,6 +166,6 @@ def tile_for_cuda(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     block *= slices
     options = sorted({1, *(max(1, 65536 // (block * limit)) for limit in limits if 32 <= block <= 512)})
     options = [n for n in options if n <= target.blocks_per_multiprocessor]
-    if (resident := choose(Topic.RESIDENT, stage, "resident", options, options[-1])) > 1:
+    if (resident := choose(Topic.RESIDENT, stage, "resident", options, options[-1], 1)) > 1:
         schedule = annotate(schedule, stage, "_".join(blocks), "resident", resident)
     return schedule

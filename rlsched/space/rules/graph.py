@@ -1,23 +1,29 @@
 """Rules that shape the stage graph before any loop is touched."""
 
+import functools
 import math
+from math import log2
 
 from rlsched.ir.expr import LARGE_INDEX, Load
+from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, inline, reverse_inline, rfactor
 from rlsched.schedule.access import pattern
 from rlsched.schedule.stages import reads_in_order, why_not_inline, why_not_reverse_inline
+from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
+from rlsched.space.facts import Copy, Cut, Jobs
 from rlsched.space.rules.cuda_binding import reads_along_rows
-from rlsched.targets import CpuTarget
+from rlsched.targets import CpuTarget, Target
 
 # In multiply-adds: a value this cheap is computed again at each use, as that costs less than storing it.
 _CHEAP = {"cpu": 4, "cuda": 40}
 # Inlining stops at this cost, which bounds the depth of an expression and the size of an unrolled tile.
 _LARGEST = 160
+_MOST_RECOMPUTED = 64  # multiply-adds for each value, beyond which inlining is not offered
 
 
 def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
-    """Inline a stage, unless its value would then be computed many times over or would be folded anyway."""
+    """Inline a stage whose values are each used once, and offer to where some would be computed again or masked."""
     nest = schedule.nests[stage]
     if why_not_inline(schedule, nest):
         return schedule
@@ -33,12 +39,33 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     if stage in fixed and any(consumer.name not in fixed for consumer in consumers):
         return schedule
     uses = [(c, load) for c in consumers for load in c.loads if load.buffer is producer.outputs[0]]
-    if any(consumer.reducer and consumer.points > 2 * producer.points for consumer, _ in uses):
-        return schedule
     repeats = sum(consumer.points for consumer, _ in uses) / producer.points
-    if repeats <= 1 or (len(uses) <= 3 and own.cost <= _CHEAP[choose.target.kind]):
+    if repeats <= 1 and not masked:
         return _inlined_if_small(schedule, stage)
-    return schedule
+    is_reread = any(consumer.reducer and consumer.points > 2 * producer.points for consumer, _ in uses)
+    default = not is_reread and (repeats <= 1 or (len(uses) <= 3 and own.cost <= _CHEAP[choose.target.kind]))
+    # On a GPU, `inline_into_readers` offers a stage that a reduction reads, once that has been tiled.
+    is_hopeless = max(1, own.cost) * repeats > _MOST_RECOMPUTED or (is_reread and choose.target.kind == "cuda")
+    if (is_hopeless and not default) or (inlined := _inlined_if_small(schedule, stage)) is schedule:
+        return schedule
+    describe = functools.partial(_describe, producer, repeats, choose.target)
+    return inlined if choose(Topic.INLINE, stage, "inline", (0, 1), int(default), 0, describe) else schedule
+
+
+def _describe(producer: Stage, repeats: float, target: Target, is_merged: int) -> tuple[Copy]:
+    uses, output = pattern(producer), producer.outputs[0]
+    copy = Copy(
+        is_stored=not is_merged,
+        is_attached=0,
+        size=facts.over(output.nbytes, facts.caches(target)[0]),
+        recomputation=is_merged * log2(max(1, uses.cost * (repeats - 1))) / 2,
+        reads_of_each=log2(max(1, repeats)) / 2,
+        row=log2(max([1, *output.shape[-1:]]) / target.lanes) / 3,
+        work_per_run=log2(producer.points / output.size) / 5,
+        is_strided=any(1 not in read.strides.values() for read in uses.reads),
+        is_masked=any(read.is_masked for read in uses.reads),
+    )
+    return (copy,)
 
 
 def _inlined_if_small(schedule: Schedule, stage: str) -> Schedule:
@@ -49,13 +76,15 @@ def _inlined_if_small(schedule: Schedule, stage: str) -> Schedule:
 
 
 def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
-    """Merge an elementwise stage into the largest reduction that only it reads, unless it transposes that."""
+    """Offer to merge an elementwise stage into the largest reduction that only it reads, unless it transposes that."""
     nest = schedule.nests[stage]
     sources = [schedule.flow.producer[b] for b in nest.stage.inputs if b in schedule.flow.producer]
     for source in sorted(sources, key=lambda source: -source.points):
         suits = source.reducer and reads_in_order(nest.stage, source)
         if suits and not why_not_reverse_inline(schedule, nest, schedule.nests[source.name]):
-            return reverse_inline(schedule, stage, source.name)
+            describe = functools.partial(_describe, source, 1, choose.target)
+            is_fused = choose(Topic.FUSE, stage, "epilogue", (0, 1), 1, 0, describe)
+            return reverse_inline(schedule, stage, source.name) if is_fused else schedule
     return schedule
 
 
@@ -87,5 +116,10 @@ def factor_reduction(schedule: Schedule, stage: str, choose: Chooser) -> Schedul
     counts = [count for count in counts if count <= axis.extent]
     if target.kind == "cuda" and pattern(work).reused:
         counts = [count for count in counts if axis.extent % count == 0]  # Uneven parts would mask every fetch.
-    parts = choose(Topic.RFACTOR, stage, "parts", counts, nearest(counts, enough))
+    describe = functools.partial(_describe_parts, work, axis.extent, target)
+    parts = choose(Topic.RFACTOR, stage, "parts", counts, nearest(counts, enough), 1, describe)
     return rfactor(schedule, stage, axis.name, parts) if parts > 1 else schedule
+
+
+def _describe_parts(work: Stage, length: int, target: Target, parts: int) -> tuple[Cut, Jobs]:
+    return facts.cut(length, -(-length // parts)), facts.jobs(parts * work.outputs[0].size, work.points, target)

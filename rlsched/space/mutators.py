@@ -5,7 +5,6 @@ from typing import Any
 
 from rlsched.schedule import Schedule
 from rlsched.space.decisions import Decision, Topic
-from rlsched.space.mutators.parallel import mutate_parallel
 from rlsched.targets import Target
 
 # From the schedule before postprocessing, and its decisions, to (key, value) pairs.
@@ -38,6 +37,9 @@ MUTATORS: dict[str, Mutator] = {
     "thread extent": _neighbours(Topic.THREADS, Topic.RESIDENT),
     "location": _others(Topic.LOCATION, Topic.CACHE_READ, Topic.CACHE_WRITE, Topic.PIPELINE),
     "order": _others(Topic.ORDER, Topic.STRATEGY, Topic.OTHER),
+    "vector axis": _others(Topic.VECTOR_AXIS),
+    "fusion": _others(Topic.INLINE, Topic.FUSE),
     "unroll": _others(Topic.UNROLL),
-    "parallel": mutate_parallel,
+    "parallel": _others(Topic.PARALLEL),
+    "prefetch": _others(Topic.PREFETCH),
 }

@@ -1,0 +1,79 @@
+"""Every hyperparameter and switch of training."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlsched.errors import Error, suggest
+
+MODES = ("guided", "free")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A rollout is one episode of the policy, and a group is several of one workload."""
+
+    # Collecting
+    visit_kernels: int = 40  # the most new kernels that one visit to a workload times
+    visit_seconds: float = 2.0  # after which a visit begins no more of them
+    explore: float = 0.05  # the probability that a move is drawn uniformly, in rollouts that are timed
+    ranked_share: float = 0.4  # of a visit's kernels, those that the cost model picks from a larger sample
+    max_timings: int = 0  # collecting stops once the run has this many; 0 for no limit
+    # The cost model
+    cost_model_width: int = 128
+    cost_model_members: int = 3
+    cost_model_rate: float = 3e-3
+    cost_model_decay: float = 0.1  # AdamW's weight decay
+    fit_steps: int = 8  # of the cost model, for each update of the policy
+    pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
+    # The policy
+    policy_width: int = 128
+    learning_rate: float = 2e-3  # it falls to a tenth over the run
+    groups: int = 16  # in one update
+    rollouts: int = 12  # in one group
+    restart_share: float = 0.5  # of groups and timed rollouts, those that begin part of the way to a fast kernel
+    imitation_share: float = 0.0  # of groups, those that imitate a workload's fastest kernels; 1 is imitation alone
+    focus: float = math.log(2)  # the KL divergence from uniform of the weights that a group's best rollouts get
+    sharpness: float = 30.0  # the most that those weights' logarithms grow with log speed, so that noise is ignored
+    entropy_weight: float = 0.02
+    clip: float = 0.3  # PPO's limit on the ratio of new to old probabilities
+    epochs: int = 3  # gradient steps on each update's rollouts
+    fine_tuning: float = 0.3  # a run that starts from trained weights has both learning rates multiplied by this
+    updates: int = 0  # a budget of updates, in place of the minutes; 0 for none
+
+    @staticmethod
+    def of(given: Mapping[str, Any], base: "Settings") -> "Settings":
+        """`base` with the given values, which may be the text of a command line."""
+        if not isinstance(given, Mapping):
+            raise Error(f'settings={given!r} is not a dict; write settings={{"learning_rate": 3e-4}}')
+        kinds = {field.name: type(field.default) for field in dataclasses.fields(Settings)}
+        for name in given.keys() - kinds.keys():
+            raise Error(f"unknown setting {name!r}; {suggest(str(name), kinds)}")
+        return dataclasses.replace(base, **{name: _checked(name, kinds[name], given[name]) for name in given})
+
+    @staticmethod
+    def default(mode: str) -> "Settings":
+        """A free rollout has some twenty times the moves to score, so an update has fewer."""
+        return Settings(groups=6, rollouts=10, fit_steps=16) if mode == "free" else Settings()
+
+
+_SHARES = ("explore", "ranked_share", "restart_share", "imitation_share")
+_LEAST = {"rollouts": 2, "cost_model_members": 2, "visit_kernels": 2}
+_LEAST |= dict.fromkeys(("cost_model_width", "policy_width", "groups", "epochs"), 1)
+_MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}
+_MOST |= dict.fromkeys(("rollouts", "groups", "visit_kernels"), 4096)
+
+
+def _checked(name: str, kind: type, value: Any) -> Any:
+    least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (math.isfinite(number) and least <= number <= most and number == kind(number)):
+        wanted = "a whole number" if kind is int else "a number"
+        limits = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+        raise Error(f"the setting {name}={value!r} is not possible; give {wanted} {limits}")
+    return kind(number)

@@ -1,0 +1,149 @@
+"""Building, checking and timing a batch of kernels in one process, for training. Each kernel is loaded once."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rlsched import backends
+from rlsched.backends.artifact import Artifact
+from rlsched.errors import Error
+from rlsched.ir.workload import Workload
+from rlsched.lower import Pass
+from rlsched.measure.builder import Builder, BuildService
+from rlsched.measure.locks import exclusive_use, sharing_the_cpu
+from rlsched.measure.runner import Runner, RunService
+from rlsched.measure.stalls import Stalled
+from rlsched.runtime.forks import end_threads
+from rlsched.schedule import Schedule
+from rlsched.targets import CpuTarget, Target
+from rlsched.targets.threads import siblings_of
+
+# Each round times the kernels that are within this ratio of the fastest so far, or else this share of the batch.
+_ROUNDS = ((4.0, 0), (1.6, 0), (1.0, 0.25), (1.0, 0.25))
+_PATIENCE_SECONDS = 300  # Every other worker may be ahead in the queue for the device.
+_MOST_LOADED_BYTES = 512 << 20
+
+
+class Setup(NamedTuple):
+    """What a user's `Builder`, `Runner` and passes ask for."""
+
+    build_hooks: tuple[Any, Any] = (None, None)
+    run_hooks: tuple[Any, Any, Any] = (None, None, None)
+    flush_cache: bool = False
+    build_timeout: float = 30
+    run_timeout: float = 30
+    passes: Sequence[tuple[int, Pass]] = ()
+
+    @staticmethod
+    def of(builder: Builder, runner: Runner, passes: Sequence[tuple[int, Pass]] = ()) -> "Setup":
+        return Setup(builder.hooks, runner.hooks, runner.flush_cache, builder.timeout, runner.timeout, tuple(passes))
+
+
+class Timing(NamedTuple):
+    """Of the schedule at `position` in the batch. `code` is the digest of its kernel."""
+
+    position: int
+    code: str
+    seconds: float
+
+
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """The alarm ends the process, since nothing else stops a kernel that never returns."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+class Batches:
+    """A worker's measuring. It raises or dies at the first kernel that fails, and a `Session` then finds out which.
+
+    Other workers go on beside the timing of a one-thread kernel, except on its own core. For any other they all wait.
+    """
+
+    def __init__(self, setup: Setup, cpu: int) -> None:
+        self._setup, self._cpu, self._build = setup, cpu, BuildService(*setup.build_hooks)
+        self._services: dict[Target, RunService] = {}
+
+    def measure(
+        self,
+        workload: Workload,
+        target: Target,
+        schedules: Sequence[Schedule],
+        known: Collection[str] = (),
+        seconds: float = math.inf,
+        least: int = 0,
+    ) -> list[Timing]:
+        """Time the first `least` kernels, and as many others whose codes are not `known` as `seconds` allows.
+
+        Half of those seconds are for building. A kernel whose every timing was disturbed has a `Stalled` time.
+        """
+        service, loaded = self._ready(workload, target), dict[str, tuple[int, Any]]()
+        codes, spent, nbytes = list[str](), 0.0, 0
+        for position, schedule in enumerate(schedules):
+            if position >= least and (spent > seconds / 2 or nbytes > _MOST_LOADED_BYTES):
+                break
+            with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS), _within(self._setup.build_timeout):
+                began, artifact = time.monotonic(), self._build(schedule, target, self._setup.passes, {})
+                if (code := artifact.digest) not in loaded and (position < least or code not in known):
+                    loaded[code] = position, self._load(artifact, target)
+                    nbytes += sum(artifact.folded) + sum(artifact.scratch)
+                codes.append(code)
+                spent += time.monotonic() - began
+        with self._device(target):
+            service.restart()
+            times = self._time(service, loaded, time.monotonic() + seconds / 2, least)
+        return [Timing(position, code, times[code]) for position, code in enumerate(codes) if code in times]
+
+    def _ready(self, workload: Workload, target: Target) -> RunService:
+        with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS):
+            if target not in self._services:
+                self._services = {target: RunService(target, self._setup.flush_cache, *self._setup.run_hooks)}
+            (service := self._services[target]).prepare(workload)
+            with contextlib.nullcontext() if isinstance(target, CpuTarget) else self._device(target):
+                service.place()
+        return service
+
+    def _load(self, artifact: Artifact, target: Target) -> backends.Executable:
+        # Loading a module stalls the other processes' work on a GPU.
+        with contextlib.nullcontext() if isinstance(target, CpuTarget) else self._device(target):
+            return backends.load(artifact, target)
+
+    @contextlib.contextmanager
+    def _device(self, target: Target) -> Iterator[None]:
+        cpus = siblings_of(self._cpu) if isinstance(target, CpuTarget) and target.threads == 1 else None
+        with exclusive_use(target, cpus, _PATIENCE_SECONDS):
+            yield
+            end_threads()  # Idle threads spin for a while, on cores that other workers are about to use.
+
+    def _time(
+        self, service: RunService, loaded: dict[str, tuple[int, Any]], deadline: float, least: int
+    ) -> dict[str, float]:
+        """The kernels take turns, so that a change in the machine's speed affects all alike. Each keeps its best."""
+        runs: dict[str, Callable[[], None]] = {}
+        times: dict[str, float] = {}
+        for code, (position, executable) in loaded.items():
+            if position >= least and time.monotonic() > deadline:
+                break
+            with _within(self._setup.run_timeout):
+                service.bench.poison()
+                runs[code] = service.first_run(executable)
+                if reason := service.bench.why_outputs_wrong():
+                    raise Error(reason)
+                times[code] = service.turn(runs[code], _ROUNDS[0][0] * min(times.values(), default=math.inf))
+        for ratio, share in _ROUNDS[1:] if isinstance(service.target, CpuTarget) and times else ():
+            ranked = sorted(times, key=times.__getitem__)
+            again = [code for code in ranked if times[code] <= ratio * times[ranked[0]] or loaded[code][0] < least]
+            for code in dict.fromkeys([*ranked[: math.ceil(share * len(ranked))], *again]):
+                if times[code] <= _ROUNDS[0][0] * times[ranked[0]]:
+                    with _within(self._setup.run_timeout):
+                        both = times[code], service.turn(runs[code], math.inf)
+                    times[code] = min(both, key=lambda own: (isinstance(own, Stalled), own))
+        if reason := service.bench.why_inputs_changed():
+            raise Error(reason)
+        return times
