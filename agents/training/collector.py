@@ -12,12 +12,13 @@ from rlsched.agents.training.data import Data, Timed
 from rlsched.agents.training.learner import Learner
 from rlsched.agents.training.rollouts import Task
 from rlsched.agents.training.visits import Result, Visit
+from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
 from rlsched.measure import retiming
 from rlsched.measure.cores import Cores
 from rlsched.measure.locks import sharing_the_cpu
 from rlsched.measure.pool import Failure
-from rlsched.measure.records import Records
+from rlsched.measure.records import Record, Records
 from rlsched.measure.session import Session
 from rlsched.measure.stalls import Stalled
 
@@ -37,6 +38,7 @@ class Collector:
         self._tasks, self._data, self._records = tasks, data, records
         self._learner, self._cores, self._sessions = learner, cores, sessions
         self._visits = collections.Counter({task: -(-len(own.records) // 32) for task, own in data.items()})
+        self._artifacts: dict[Task, dict[str, Artifact]] = {}
         self.timings = sum(len(own.records) for own in data.values())
 
     @property
@@ -81,17 +83,18 @@ class Collector:
             task = tasks[int((turns * random.uniform(0.5, 1, len(tasks))).argmin())]
             self._visits[task] += 1
             earlier = timed.records if (timed := self._data.get(task)) else []
-            again = {own.code: own for own in (*retiming.baselines(earlier)[:2], *retiming.fastest(earlier, 1))}
+            again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in _to_time_again(earlier)]
             fastest, known = [own.choices for own in self._learner.fastest(timed)], {own.code for own in earlier}
-            yield Visit(actor, task, fastest, list(again.values()), known, seconds, int(random.integers(1 << 62)))
+            yield Visit(actor, task, fastest, again, known, seconds, int(random.integers(1 << 62)))
             if time.monotonic() > deadline - seconds / 3:
                 return
 
     def _one_at_a_time(self, request: Visit, failures: collections.Counter[str]) -> Result:
         """Measure a visit's kernels with a build and a run of their own, which tells which of them fail."""
-        candidates, session = visits.propose(request).candidates, self._sessions(request.task, None)
-        deadline = time.monotonic() + request.seconds
-        session.measure([(candidate.schedule, candidate.choices) for candidate in candidates], deadline)
+        proposals, session = visits.Proposals(request), self._sessions(request.task, None)
+        schedules, candidates = list(proposals), proposals.made
+        pairs = [(schedule, own.choices) for schedule, own in zip(schedules, candidates, strict=True)]
+        session.measure(pairs, time.monotonic() + request.seconds)
         if not (session.ranked() or self._data):
             raise session.no_kernel()
         failures += session.failures()
@@ -101,7 +104,7 @@ class Collector:
         found = {record.code: (record, own) for own in candidates if (record := session.known(own.schedule))}
         new = [(record, own) for record, own in found.values() if record.latency]
         tables = [analysis_of(candidate, request.task.target).table for _, candidate in new]
-        return Result([record for record, _ in new], tables, {own.code: own.latency or 0 for own, _ in new}, [], 0)
+        return Result([record for record, _ in new], tables, {own.code: own.latency or 0 for own, _ in new}, {}, [], 0)
 
     def _store(self, request: Visit, result: Result) -> list[float]:
         """Returns the log speed-up of each of the policy's own samples over the task's first, plainest kernel."""
@@ -109,15 +112,24 @@ class Collector:
         places = {record.code: n for n, record in enumerate(timed.records)}
         pairs = zip(result.records, result.tables, strict=True)
         new = [(own, table) for own, table in pairs if own.code not in places and not isinstance(own.latency, Stalled)]
-        again = [timed.records[places[record.code]] for record in request.again]
+        again = [timed.records[places[record.code]] for record, _ in request.again]
         revised = retiming.revised([own for own, _ in new], again, again[:2], result.times)
         self._records.add_all(request.task.workload, self._sessions(request.task, None).setting, revised)
         records = {record.code: record for record in (*timed.records, *revised)}
         if records:
             self._data[request.task] = timed = Timed(list(records.values()), [*timed.tables, *(own for _, own in new)])
+        built = self._artifacts.get(request.task, {}) | result.artifacts
+        self._artifacts[request.task] = {
+            own.code: built[own.code] for own in _to_time_again(timed.records) if own.code in built
+        }
         self.timings += len(new)
         return [
             math.log((timed.records[0].latency or 1) / (own.latency or 1))
             for own in revised
             if own.code in result.on_policy
         ]
+
+
+def _to_time_again(earlier: Sequence[Record]) -> list[Record]:
+    """Up to two baselines, and then the fastest kernels, whose times are biased low."""
+    return list({own.code: own for own in (*retiming.baselines(earlier)[:2], *retiming.fastest(earlier, 2))}.values())

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,24 +12,24 @@ from rlsched.agents.search.guide import Guide
 from rlsched.agents.search.strategies import GuidedSearch, RandomSearch
 from rlsched.agents.search.tree import sample
 from rlsched.agents.training.rollouts import Actor, Task
+from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import Analysis
 from rlsched.envs.state import State
 from rlsched.measure.batches import Batches
 from rlsched.measure.cores import Cores
 from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
-from rlsched.schedule import Schedule, replay
+from rlsched.schedule import Schedule
 
 _RANDOM_TRIALS = 8
-Traces = Mapping[str, Sequence[Any]]
 
 
 class _Request(NamedTuple):
-    """`fixed` has the baselines' traces by name, once they are known. `first` is what a run was told to start from."""
+    """`fixed` has the baselines' kernels by name, once they are known. `first` is what a run was told to start from."""
 
     actor: Actor
     task: Task
-    fixed: Traces | None
+    fixed: Mapping[str, Artifact] | None
     first: Trained | None
 
 
@@ -37,7 +37,7 @@ class _Result(NamedTuple):
     """`seen` has the features and log seconds of every kernel that was timed."""
 
     seconds: dict[str, float]
-    fixed: Traces
+    fixed: Mapping[str, Artifact]
     nest: str
     seen: list[tuple[np.ndarray, float]]
 
@@ -58,17 +58,17 @@ def _baselines(request: _Request) -> dict[str, list[Schedule]]:
 
 def _evaluate(batches: Batches, request: _Request) -> _Result:
     (actor, (workload, target), fixed, _), random = request, np.random.default_rng(0)
-    lists = {name: [replay(workload, trace)] for name, trace in fixed.items()} if fixed else _baselines(request)
+    lists: dict[str, Sequence[Schedule | Artifact]] = {name: [own] for name, own in (fixed or {}).items()}
+    lists |= {} if fixed else _baselines(request)
     lists["policy"] = [greedy := sample(actor.root(request.task), random, 0).candidate.schedule]
-    schedules = [schedule for own in lists.values() for schedule in own]
-    timings = batches.measure(workload, target, schedules, least=len(schedules))
-    times = {schedules[timing.position]: float(timing.seconds) for timing in timings}
-    best = {name: min(own, key=times.__getitem__) for name, own in lists.items()}
+    kernels = [kernel for own in lists.values() for kernel in own]
+    timings = {kernels[own.position]: own for own in batches.measure(workload, target, kernels, least=len(kernels))}
+    best = {name: min(map(timings.__getitem__, own), key=lambda timing: timing.seconds) for name, own in lists.items()}
     return _Result(
-        {name: times[schedule] for name, schedule in best.items()},
-        {name: schedule.trace for name, schedule in best.items() if name != "policy"},
+        {name: float(timing.seconds) for name, timing in best.items()},
+        {name: timing.artifact for name, timing in best.items() if name != "policy"},
         str(greedy),
-        [(Analysis(schedule, target).table, math.log(seconds)) for schedule, seconds in times.items()],
+        [(Analysis(own, target).table, math.log(t.seconds)) for own, t in timings.items() if isinstance(own, Schedule)],
     )
 
 

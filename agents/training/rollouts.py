@@ -91,12 +91,14 @@ def _rollouts(actor: Actor, group: Group) -> tuple[list[Rollout], np.ndarray, np
     if group.kind == RESTARTED:
         root = restart(root, group.fastest[int(random.integers(min(3, len(group.fastest))))].choices, random)
     rollouts = [sample(root, random) for _ in range(settings.rollouts)]
-    mean, spread = actor.agent.predict([analysis_of(own.candidate, group.task.target) for own in rollouts])
+    analyses = [analysis_of(own.candidate, group.task.target) for own in rollouts]
+    mean, spread = actor.agent.predict(analyses)
     rewards = -mean - settings.pessimism * spread
     for n, rollout in enumerate(rollouts):  # A real timing overrides the model.
         choices = rollout.candidate.choices
         rewards[n] = next((-mean[n] - own.surprise for own in group.fastest if own.choices == choices), rewards[n])
-    return rollouts, rewards, weights_for(rewards, settings.focus, settings.sharpness) - 1
+    costs = settings.code_cost * np.array([analysis.statements for analysis in analyses])
+    return rollouts, rewards, weights_for(rewards - costs, settings.focus, settings.sharpness) - 1
 
 
 def _experience(actor: Actor, group: Group) -> Experience | None:

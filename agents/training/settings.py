@@ -28,6 +28,7 @@ class Settings:
     cost_model_decay: float = 0.1  # AdamW's weight decay
     fit_steps: int = 8  # of the cost model, for each update of the policy
     pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
+    code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build
     # The policy
     policy_width: int = 128
     learning_rate: float = 2e-3  # it falls to a tenth over the run

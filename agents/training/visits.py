@@ -1,42 +1,39 @@
 """One visit to a workload: propose kernels with the policy, and time them. This runs in the workers, without torch."""
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlsched.agents.search.tree import Node, restart, sample
 from rlsched.agents.training.rollouts import Actor, Task
+from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.ir.collection import without_collection
 from rlsched.measure.batches import Batches
 from rlsched.measure.records import Record
-from rlsched.schedule import replay
+from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
-_OVERSAMPLING = 2  # For each kernel that the cost model picks, it sees this many.
-_FEWEST = 6  # new kernels in a visit, however long they take
+_TOURNAMENT = 3  # For each kernel that the cost model picks, it sees this many.
+_FEWEST = 4  # new kernels in a visit, however long they take
+_WORTH_KEEPING = 1.5  # A kernel within this ratio of the fastest may be timed again, so its code is sent back.
+_ATTEMPTS = 3  # for each kernel of a visit, as a small space soon has no new ones
 
 
 class Visit(NamedTuple):
-    """`again` are earlier records to time beside the new kernels, which shows how far the machine has drifted."""
+    """`again` are earlier kernels, built if they are at hand. Timing them shows how far the machine has drifted."""
 
     actor: Actor
     task: Task
     fastest: Sequence[Mapping[str, Any]]  # the choices of the task's best kernels
-    again: Sequence[Record]
+    again: Sequence[tuple[Record, Artifact | None]]
     known: Collection[str]  # the codes of all its kernels
     seconds: float
     seed: int
-
-
-class Proposal(NamedTuple):
-    """`on_policy` are the candidates that are plain samples of the policy, and `masked` a share of the moves tried."""
-
-    candidates: list[Candidate]
-    on_policy: set[Candidate]
-    masked: float
 
 
 class Result(NamedTuple):
@@ -45,62 +42,89 @@ class Result(NamedTuple):
     records: list[Record]
     tables: list[np.ndarray]
     times: dict[str, float]
+    artifacts: dict[str, Artifact]
     on_policy: list[str]
-    masked: float
+    masked: float  # a share of the moves that were tried
 
 
-@without_collection()
-def propose(visit: Visit) -> Proposal:
-    """In the order to time them, so that any first few are a mix. A first visit begins with the plainest schedule."""
-    (actor, task, fastest, *_), random = visit, np.random.default_rng(visit.seed)
-    settings, root, agent = actor.settings, actor.root(task), actor.agent
-    ranked = round(settings.ranked_share * settings.visit_kernels)
-    tried: set[Node] = set()
+class Proposals:
+    """A visit's candidates, made as they are asked for. A first visit begins with the plainest schedule."""
 
-    def drawn(start: Node, temperature: float = 1) -> Candidate:
-        steps, candidate = sample(start, random, temperature, settings.explore * bool(temperature))
-        tried.update(node for node, _ in steps)
+    def __init__(self, visit: Visit) -> None:
+        self._visit, self._random = visit, np.random.default_rng(visit.seed)
+        self._root, self._tried = visit.actor.root(visit.task), set[Node]()
+        self.made: list[Candidate] = []
+        self.on_policy: set[Candidate] = set()
+
+    def __iter__(self) -> Iterator[Schedule]:
+        (agent, extensions, settings), seen = self._visit.actor, set[Schedule]()
+        first = (
+            []
+            if self._visit.known
+            else [State.start(*self._visit.task, extensions, agent.is_free, plain=True).candidate]
+        )
+        others = (self._next() for _ in range(_ATTEMPTS * settings.visit_kernels))
+        for candidate in itertools.chain(first, [self._sampled(self._root, 0)], others):
+            if not candidate.reason and candidate.schedule not in seen:
+                seen.add(candidate.schedule)
+                self.made.append(candidate)
+                yield candidate.schedule
+                if len(self.made) == settings.visit_kernels:
+                    return
+
+    @property
+    def masked(self) -> float:
+        masked = sum(len(node.masked) for node in self._tried)
+        return masked / max(1, masked + len(self._tried))
+
+    @without_collection()
+    def _next(self) -> Candidate:
+        agent, _, settings = self._visit.actor
+        is_ranked, restarts = self._random.random(2) < (settings.ranked_share, settings.restart_share)
+        draw = (
+            self._near_the_best if restarts and self._visit.fastest else functools.partial(self._sampled, self._root, 1)
+        )
+        candidate = draw()
+        if is_ranked and (
+            valid := [own for own in (candidate, *(draw() for _ in range(_TOURNAMENT - 1))) if not own.reason]
+        ):
+            # Optimism sends the timings to where the ensemble disagrees.
+            mean, spread = agent.predict([analysis_of(own, self._visit.task.target) for own in valid])
+            return valid[(mean - spread).argmin()]
+        self.on_policy.update([candidate] * (not (restarts and self._visit.fastest)))
         return candidate
 
-    def near_the_best() -> Candidate:
-        choices = fastest[int(random.integers(min(3, len(fastest))))]
-        parent = root.state.space.complete(choices)
-        if agent.is_free or random.random() < 0.5 or not (mutations := root.state.space.mutations(parent)):
-            return drawn(restart(root, choices, random), 1.5)
-        return root.state.space.vary(parent, *mutations[random.integers(len(mutations))][1:], True)
+    def _sampled(self, start: Node, temperature: float) -> Candidate:
+        explore = self._visit.actor.settings.explore * bool(temperature)
+        steps, candidate = sample(start, self._random, temperature, explore)
+        self._tried.update(node for node, _ in steps)
+        return candidate
 
-    count = settings.visit_kernels + (_OVERSAMPLING - 1) * ranked
-    restarts = random.random(count) < settings.restart_share * bool(fastest)
-    found = [near_the_best() if restarted else drawn(root) for restarted in restarts]
-    on_policy = {candidate for candidate, restarted in zip(found, restarts, strict=True) if not restarted}
-    found = list({own.schedule: own for own in found if not own.reason}.values())
-    plain, rest = found[: settings.visit_kernels - ranked], found[settings.visit_kernels - ranked :]
-    if rest:
-        # Optimism sends the timings to where the ensemble disagrees.
-        mean, spread = agent.predict([analysis_of(candidate, task.target) for candidate in rest])
-        rest = [rest[n] for n in (mean - spread).argsort()[:ranked]]
-    mixed = sorted(
-        [(n / len(own), candidate) for own in (plain, rest) for n, candidate in enumerate(own)], key=lambda p: p[0]
-    )
-    first = [] if visit.known else [State.start(*task, actor.extensions, agent.is_free, plain=True).candidate]
-    masked = sum(len(node.masked) for node in tried)
-    candidates = [*first, drawn(root, 0), *(candidate for _, candidate in mixed)]
-    return Proposal(candidates, on_policy, masked / max(1, masked + len(tried)))
+    def _near_the_best(self) -> Candidate:
+        random, (space, _, is_free), fastest = self._random, self._root.state, self._visit.fastest
+        choices = fastest[int(random.integers(min(3, len(fastest))))]
+        if is_free or random.random() < 0.5 or not (mutations := space.mutations(parent := space.complete(choices))):
+            return self._sampled(restart(self._root, choices, random), 1.5)
+        _, position, value = mutations[random.integers(len(mutations))]
+        return space.vary(parent, position, value, True)
 
 
 def visit(batches: Batches, request: Visit) -> Result:
     """A job for `Cores`."""
-    (workload, target), (candidates, on_policy, masked) = request.task, propose(request)
-    again = [replay(workload, record.trace) for record in request.again]
-    schedules = [*again, *(candidate.schedule for candidate in candidates)]
-    least = len(again) + _FEWEST
-    timings = batches.measure(workload, target, schedules, request.known, request.seconds, least)
-    fresh = [own for own in timings if own.position >= len(again) and own.code not in request.known]
-    new = [(own, candidates[own.position - len(again)]) for own in {own.code: own for own in fresh}.values()]
+    (workload, target), proposals = request.task, Proposals(request)
+    again = [artifact or replay(workload, record.trace) for record, artifact in request.again]
+    kernels: Iterable[Schedule | Artifact] = itertools.chain(again, proposals)
+    timings = batches.measure(workload, target, kernels, request.known, request.seconds, len(again) + _FEWEST)
+    times = {own.artifact.digest: own.seconds for own in timings}
+    new = {
+        own.artifact.digest: proposals.made[own.position - len(again)] for own in timings if own.position >= len(again)
+    }
+    new = {code: candidate for code, candidate in new.items() if code not in request.known}
     return Result(
-        [Record(own.code, list(candidate.schedule.trace), candidate.choices, own.seconds) for own, candidate in new],
-        [analysis_of(candidate, target).table for _, candidate in new],
-        {own.code: own.seconds for own in timings},
-        [own.code for own, candidate in new if candidate in on_policy],
-        masked,
+        [Record(code, list(own.schedule.trace), own.choices, times[code]) for code, own in new.items()],
+        [analysis_of(candidate, target).table for candidate in new.values()],
+        times,
+        {own.artifact.digest: own.artifact for own in timings if own.seconds < _WORTH_KEEPING * min(times.values())},
+        [code for code, candidate in new.items() if candidate in proposals.on_policy],
+        proposals.masked,
     )

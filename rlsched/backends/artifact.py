@@ -1,5 +1,6 @@
 """What a build produces."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class Artifact:
     launches: tuple[Launch, ...] = ()
     log: str = ""
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """Equal for schedules that give the same code."""
         return hashlib.sha256(self.source.encode()).hexdigest()[:24]

@@ -58,6 +58,11 @@ class Analysis:
         return np.array([(*row, own.load) for row, own in zip(self.features, self.counts, strict=True)], np.float32)
 
     @property
+    def statements(self) -> int:
+        """After unrolling on a CPU. The time to build a kernel grows with them."""
+        return sum([own.tile.copies * own.unroll for own in self.counts if isinstance(own, cpu_counts.Counts)])
+
+    @property
     def heaviest(self) -> int:
         return max(range(len(self.counts)), key=lambda n: self.counts[n].nest.stage.points)
 

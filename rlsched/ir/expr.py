@@ -6,6 +6,7 @@ Build nodes with the operators and functions here; the classes' own constructors
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -262,6 +263,18 @@ def terms_of(index: Expr) -> tuple[tuple[tuple[Expr, int], ...], int]:
 
 def affine(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The simplified sum of `index * factor` over the parts, plus `offset`."""
+    terms, constant = _sum(tuple(parts))
+    if not terms:
+        return _index_const(offset + constant)
+    if len(terms) == 1 and terms[0][1] == 1 and offset + constant == 0:
+        return terms[0][0]
+    return Affine(terms, offset + constant)
+
+
+# Unrolling makes the same few sums again and again, with other offsets.
+@functools.lru_cache(maxsize=8192)
+def _sum(parts: tuple[tuple[Expr, int], ...]) -> tuple[tuple[tuple[Expr, int], ...], int]:
+    offset = 0
     factors: dict[Expr, int] = {}
     for part, scale in parts:
         terms, constant = terms_of(part)
@@ -275,15 +288,15 @@ def affine(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
             quotient = _divide("floordiv", whole, divisor)
             if factors.get(quotient) == factor * divisor:
                 rest = [(other, f) for other, f in factors.items() if other is not atom and other is not quotient]
-                return affine([*rest, (whole, factor)], offset)
+                return terms_of(affine([*rest, (whole, factor)], offset))
     ordered = sorted([term for term in factors.items() if term[1]], key=lambda term: (-abs(term[1]), _label(term[0])))
-    if not ordered:
-        return const(offset)
-    if len(ordered) == 1 and ordered[0][1] == 1 and offset == 0:
-        return ordered[0][0]
-    return Affine(tuple(ordered), offset)
+    return tuple(ordered), offset
 
 
+_index_const = functools.lru_cache(maxsize=4096)(const)
+
+
+@functools.lru_cache(maxsize=4096)
 def _label(index: Expr) -> str:
     """A sort key that is the same in every process."""
     if isinstance(index, Var):
@@ -302,6 +315,7 @@ def _index_bounds(op: str, a: Expr, b: Expr) -> tuple[int, int]:
     return min(corners), max(corners)
 
 
+@functools.lru_cache(maxsize=4096)
 def _index_call(op: str, a: Expr, b: Expr = ZERO) -> Expr:
     match op:
         case "add" | "sub":
@@ -340,6 +354,7 @@ def _coarsen(index: Expr, divisor: int) -> tuple[Expr, Expr, int] | None:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
 def _divide(op: str, index: Expr, divisor: int) -> Expr:
     terms, offset = terms_of(index)
     whole = affine([(atom, factor // divisor) for atom, factor in terms if factor % divisor == 0], offset // divisor)

@@ -33,7 +33,15 @@ def _gather(exprs: Iterable[Expr], seen: dict[Expr, None]) -> dict[Expr, None]:
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
-    return [node for node in nodes(roots) if isinstance(node, Load)]
+    return [node for node in _gather_values(roots, {}) if isinstance(node, Load)]
+
+
+def _gather_values(exprs: Iterable[Expr], seen: dict[Expr, None]) -> dict[Expr, None]:
+    """Indices read no memory, and are most of the nodes."""
+    for expr in exprs:
+        if expr.dtype != INDEX and expr not in seen:
+            _gather_values(children(expr), seen)[expr] = None
+    return seen
 
 
 def _rebuild(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlsched import backends
@@ -25,6 +25,7 @@ from rlsched.targets.threads import siblings_of
 _ROUNDS = ((4.0, 0), (1.6, 0), (1.0, 0.25), (1.0, 0.25))
 _PATIENCE_SECONDS = 300  # Every other worker may be ahead in the queue for the device.
 _MOST_LOADED_BYTES = 512 << 20
+_BUILDING = 0.7  # the share of a batch's seconds
 
 
 class Setup(NamedTuple):
@@ -43,10 +44,10 @@ class Setup(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Of the schedule at `position` in the batch. `code` is the digest of its kernel."""
+    """Of the schedule at `position` in the batch."""
 
     position: int
-    code: str
+    artifact: Artifact
     seconds: float
 
 
@@ -74,31 +75,36 @@ class Batches:
         self,
         workload: Workload,
         target: Target,
-        schedules: Sequence[Schedule],
+        kernels: Iterable[Schedule | Artifact],
         known: Collection[str] = (),
         seconds: float = math.inf,
         least: int = 0,
     ) -> list[Timing]:
         """Time the first `least` kernels, and as many others whose codes are not `known` as `seconds` allows.
 
-        Half of those seconds are for building. A kernel whose every timing was disturbed has a `Stalled` time.
+        An artifact needs no building. A kernel whose every timing was disturbed has a `Stalled` time.
         """
         service, loaded = self._ready(workload, target), dict[str, tuple[int, Any]]()
-        codes, spent, nbytes = list[str](), 0.0, 0
-        for position, schedule in enumerate(schedules):
-            if position >= least and (spent > seconds / 2 or nbytes > _MOST_LOADED_BYTES):
-                break
-            with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS), _within(self._setup.build_timeout):
-                began, artifact = time.monotonic(), self._build(schedule, target, self._setup.passes, {})
-                if (code := artifact.digest) not in loaded and (position < least or code not in known):
-                    loaded[code] = position, self._load(artifact, target)
-                    nbytes += sum(artifact.folded) + sum(artifact.scratch)
-                codes.append(code)
+        built, spent, nbytes, waiting = list[Artifact](), 0.0, 0, iter(kernels)
+        while len(built) < least or (spent < _BUILDING * seconds and nbytes < _MOST_LOADED_BYTES):
+            with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS):
+                began = time.monotonic()
+                if (kernel := next(waiting, None)) is None:
+                    break
+                if isinstance(kernel, Schedule):
+                    with _within(self._setup.build_timeout):
+                        kernel = self._build(kernel, target, self._setup.passes, {})
+                if (code := kernel.digest) not in loaded and (len(built) < least or code not in known):
+                    loaded[code] = len(built), self._load(kernel, target)
+                    nbytes += sum(kernel.folded) + sum(kernel.scratch)
+                built.append(kernel)
                 spent += time.monotonic() - began
         with self._device(target):
             service.restart()
-            times = self._time(service, loaded, time.monotonic() + seconds / 2, least)
-        return [Timing(position, code, times[code]) for position, code in enumerate(codes) if code in times]
+            times = self._time(service, loaded, time.monotonic() + (1 - _BUILDING) * seconds, least)
+        return [
+            Timing(n, artifact, times[artifact.digest]) for n, artifact in enumerate(built) if artifact.digest in times
+        ]
 
     def _ready(self, workload: Workload, target: Target) -> RunService:
         with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS):

@@ -5,6 +5,7 @@ Moving those runs and shuffling takes a quarter of the memory operations. Two or
 the same way, in shorter runs.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from rlsched.ir.buffer import Buffer
@@ -15,6 +16,7 @@ from rlsched.lower.program import Store
 Quads = dict[Load, tuple[Load, ...]]  # from each member to all of them, by rising offset
 
 
+@functools.lru_cache(maxsize=4096)
 def lane_stride(index: Expr, lane: Var) -> int | None:
     """The distance between neighbouring lanes, if it is the same for all."""
     moving = [term for term in terms_of(index)[0] if lane in term[0].vars]

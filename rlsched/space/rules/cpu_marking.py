@@ -26,7 +26,8 @@ JOBS_PER_CORE = 16
 PREFETCH_DISTANCES = (0, 4, 16)  # in iterations
 # Below this many points, waking the other threads usually costs more than they give.
 _WORTH_THREADS = 1 << 16
-_USUAL_COPIES = 64
+# Of a statement, by unrolling. More gain next to nothing, and the time to build grows with them.
+_USUAL_COPIES, _MOST_COPIES = 64, 112
 
 
 def mark_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
@@ -82,8 +83,8 @@ def _unroll_and_prefetch(schedule: Schedule, stage: str, choose: Chooser) -> Sch
 def _unrollings(run: tuple[Loop, ...], held: int) -> tuple[dict[int, Unrolling], int]:
     """The ways to unroll a reduction's loops, by their total factor, and the default's factor."""
     ways = {1: Unrolling()}
-    for room in (2, 4, 8, 16, 32, 64):
-        if (way := unrolling_within(run, room)).factor * held <= CpuTarget.max_unrolled:
+    for room in (2, 4, 8, 16, 32):
+        if (way := unrolling_within(run, room)).factor * held <= _MOST_COPIES:
             ways.setdefault(way.factor, way)
     usual = unrolling_within(run, _USUAL_COPIES // held)
     return dict(sorted({usual.factor: usual, **ways}.items())), usual.factor
