@@ -21,7 +21,7 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 
-_RANDOM_TRIALS = 8
+_RANDOM_TRIALS, _ROUNDS = 8, 24
 
 
 class _Request(NamedTuple):
@@ -62,7 +62,10 @@ def _evaluate(batches: Batches, request: _Request) -> _Result:
     lists |= {} if fixed else _baselines(request)
     lists["policy"] = [greedy := sample(actor.root(request.task), random, 0).candidate.schedule]
     kernels = [kernel for own in lists.values() for kernel in own]
-    timings = {kernels[own.position]: own for own in batches.measure(workload, target, kernels, least=len(kernels))}
+    timings = {
+        kernels[own.position]: own
+        for own in batches.measure(workload, target, kernels, least=len(kernels), rounds=_ROUNDS)
+    }
     best = {name: min(map(timings.__getitem__, own), key=lambda timing: timing.seconds) for name, own in lists.items()}
     return _Result(
         {name: float(timing.seconds) for name, timing in best.items()},

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+import statistics
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from rlsched.schedule import Schedule
 from rlsched.targets import CpuTarget, Target
 from rlsched.targets.threads import siblings_of
 
-# Each round times the kernels that are within this ratio of the fastest so far, or else this share of the batch.
-_ROUNDS = ((4.0, 0), (1.6, 0), (1.0, 0.25), (1.0, 0.25))
+# A kernel beyond the first ratio to the fastest is timed once, and one beyond the second twice.
+_HOPELESS, _CLOSE = 4.0, 1.7
+# More rounds are timed for as long as they take under this share of the time that building took.
+_MOST_ROUNDS, _TIMING_SHARE = 16, 0.12
 _PATIENCE_SECONDS = 300  # Every other worker may be ahead in the queue for the device.
 _MOST_LOADED_BYTES = 512 << 20
 _BUILDING = 0.7  # the share of a batch's seconds
@@ -79,10 +82,12 @@ class Batches:
         known: Collection[str] = (),
         seconds: float = math.inf,
         least: int = 0,
+        rounds: int = 3,
     ) -> list[Timing]:
         """Time the first `least` kernels, and as many others whose codes are not `known` as `seconds` allows.
 
-        An artifact needs no building. A kernel whose every timing was disturbed has a `Stalled` time.
+        An artifact needs no building. On a CPU, the fast kernels are timed in `rounds` rounds or more. One whose every
+        timing was disturbed has a `Stalled` time.
         """
         service, loaded = self._ready(workload, target), dict[str, tuple[int, Any]]()
         built, spent, nbytes, waiting = list[Artifact](), 0.0, 0, iter(kernels)
@@ -101,7 +106,11 @@ class Batches:
                 spent += time.monotonic() - began
         with self._device(target):
             service.restart()
-            times = self._time(service, loaded, time.monotonic() + (1 - _BUILDING) * seconds, least)
+            runs, times = self._check(service, loaded, time.monotonic() + (1 - _BUILDING) * seconds, least)
+            if isinstance(target, CpuTarget) and times:  # A GPU's timings hardly vary.
+                times = self._time_again(service, runs, times, rounds, time.monotonic() + _TIMING_SHARE * spent)
+            if reason := service.bench.why_inputs_changed():
+                raise Error(reason)
         return [
             Timing(n, artifact, times[artifact.digest]) for n, artifact in enumerate(built) if artifact.digest in times
         ]
@@ -127,10 +136,10 @@ class Batches:
             yield
             end_threads()  # Idle threads spin for a while, on cores that other workers are about to use.
 
-    def _time(
+    def _check(
         self, service: RunService, loaded: dict[str, tuple[int, Any]], deadline: float, least: int
-    ) -> dict[str, float]:
-        """The kernels take turns, so that a change in the machine's speed affects all alike. Each keeps its best."""
+    ) -> tuple[dict[str, Callable[[], None]], dict[str, float]]:
+        """By its code, a function that runs each kernel, and a first time."""
         runs: dict[str, Callable[[], None]] = {}
         times: dict[str, float] = {}
         for code, (position, executable) in loaded.items():
@@ -141,15 +150,35 @@ class Batches:
                 runs[code] = service.first_run(executable)
                 if reason := service.bench.why_outputs_wrong():
                     raise Error(reason)
-                times[code] = service.turn(runs[code], _ROUNDS[0][0] * min(times.values(), default=math.inf))
-        for ratio, share in _ROUNDS[1:] if isinstance(service.target, CpuTarget) and times else ():
-            ranked = sorted(times, key=times.__getitem__)
-            again = [code for code in ranked if times[code] <= ratio * times[ranked[0]] or loaded[code][0] < least]
-            for code in dict.fromkeys([*ranked[: math.ceil(share * len(ranked))], *again]):
-                if times[code] <= _ROUNDS[0][0] * times[ranked[0]]:
-                    with _within(self._setup.run_timeout):
-                        both = times[code], service.turn(runs[code], math.inf)
-                    times[code] = min(both, key=lambda own: (isinstance(own, Stalled), own))
-        if reason := service.bench.why_inputs_changed():
-            raise Error(reason)
-        return times
+                times[code] = service.turn(runs[code], _HOPELESS * min(times.values(), default=math.inf))
+        return runs, times
+
+    def _time_again(
+        self,
+        service: RunService,
+        runs: dict[str, Callable[[], None]],
+        first: dict[str, float],
+        rounds: int,
+        until: float,
+    ) -> dict[str, float]:
+        """The kernels take turns, and each round is scaled by how much it has drifted from the rounds before."""
+        times, samples = dict(first), {code: [own] * (not isinstance(own, Stalled)) for code, own in first.items()}
+        drifts = [1.0]
+        while len(drifts) < rounds or (len(drifts) < _MOST_ROUNDS and time.monotonic() < until):
+            limit, fresh = min(times.values()) * (_HOPELESS if len(drifts) == 1 else _CLOSE), {}
+            for code in [code for code in runs if times[code] <= limit or not samples[code]][:: (-1) ** len(drifts)]:
+                with _within(self._setup.run_timeout):
+                    if not isinstance(seconds := service.turn(runs[code], math.inf), Stalled):
+                        fresh[code] = seconds
+            # The drift of a round with few kernels cannot be told from their noise.
+            drifts.append(statistics.median([fresh[code] / times[code] for code in fresh]) if len(fresh) > 3 else 1.0)
+            for code, seconds in fresh.items():
+                samples[code].append(seconds / drifts[-1])
+                times[code] = _typical(samples[code])
+        usual = statistics.median(drifts)
+        return {code: seconds * usual if samples[code] else seconds for code, seconds in times.items()}
+
+
+def _typical(samples: Sequence[float]) -> float:
+    """The mean without the slowest third. Beside busy neighbours it repeats better than the minimum or the median."""
+    return statistics.geometric_mean(sorted(samples)[: math.ceil(2 * len(samples) / 3 - 0.5)])

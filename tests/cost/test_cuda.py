@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlsched
-from rlsched.cost.analysis import analyse
+from rlsched.cost.analysis import Analysis
 from rlsched.cost.analytic.cuda import occupancy
 from rlsched.schedule import bind
 from rlsched.space.postprocs import postprocess
@@ -60,7 +60,7 @@ def test_occupancy_follows_shared_memory_and_registers():
 def test_strided_threads_look_different_and_slower():
     def of(blocks, threads):
         schedule = bind(bind(copy(1024, 1024), "out0", blocks, "block.x"), "out0", threads, "thread.x")
-        return analyse(postprocess(schedule, SM_90), SM_90)
+        return Analysis(postprocess(schedule, SM_90), SM_90)
 
     coalesced, strided = of("i", "j"), of("j", "i")
     assert coalesced.log_seconds < strided.log_seconds

@@ -126,7 +126,7 @@ def reproducer(seed, deadline):
             return state.candidate.reason or walks.look(state)
 
         steps = shrunk(walks.recipe(state), functools.partial(walks.remade, state), look, deadline)
-        return f"{state.space.workload}\non {state.space.target}, with {state.decided} decisions taken\n{steps}"
+        return f"{state.space.workload}\non {state.space.target}, at decision {len(state.path.decisions)}\n{steps}"
     trace = shrunk(case.schedule.trace, case.finished, case.verify, deadline)
     setting = f"on {case.target}, {case.options}, chains of {case.chains}"
     return f"{case.workload}\n{setting}\n{format_trace(case.finished(trace))}"

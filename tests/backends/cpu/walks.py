@@ -24,8 +24,8 @@ def look(state, rng=None):
     try:
         moves = state.moves()
         assert moves[0].kind == STOP and moves[0].is_legal, "stop is not on offer"
-        shown = rng.sample(moves, min(len(moves), TABLE)) if rng else moves
-        observation = observe(state, shown, 1.0, max(TABLE, len(shown)))
+        shown = rng.sample(moves, min(len(moves), TABLE)) if rng else moves[:TABLE]
+        observation = observe(state, shown, [move.is_legal for move in shown], 1.0)
         for name, shape in SHAPES.items():
             assert observation[name].shape[1:] == shape[1:], f"{name} has the wrong shape"
             assert (np.abs(observation[name]) <= BOUND).all(), f"{name} is NaN or out of bounds"
@@ -70,4 +70,9 @@ def remade(state, steps):
     """The state with another recipe."""
     space = state.space
     candidate = space.finish(replay(space.workload, steps)) if state.is_free else space.complete(dict(steps))
-    return state._replace(candidate=candidate, decided=min(state.decided, len(candidate.decisions)))
+    if state.is_complete:
+        return state._replace(path=candidate)
+    again = State.of(space)
+    while not again.is_complete and len(again.path.decisions) < len(state.path.decisions):
+        again = again._replace(path=space.advance(again.path, candidate.choices[again.path.decisions[-1].key]))
+    return again

@@ -12,7 +12,7 @@ from torch import nn
 
 import rlsched
 from rlsched import backends, targets
-from rlsched.agents.search.strategies import sample
+from rlsched.agents.search.tree import Node, sample
 from rlsched.backends.cuda.nvrtc import compile_source
 from rlsched.envs.state import State
 from rlsched.graph.backend import backend
@@ -40,8 +40,8 @@ SPECS = [
 
 def random_candidates(workload, count):
     start = State.start(workload, targets.resolve("cuda"))
-    uniform = lambda _, moves: [np.zeros(len(own)) for own in moves]  # noqa: E731
-    return [start.candidate, *sample(start, [1.0] * (count - 1), uniform, np.random.default_rng(0))]
+    root, random = Node(start, None), np.random.default_rng(0)
+    return [start.candidate, *(sample(root, random, np.inf).candidate for _ in range(count - 1))]
 
 
 def close(actual, expected):
