@@ -36,7 +36,7 @@ endurance: $(VENV)/bench-installed
 	$(BIN)/python tests/measure/kills.py --count 100
 	$(BIN)/python benchmarks/endurance.py
 
-# Learns the package's CPU policy from the records in policy/. It resumes.
+# Learns the package's CPU policy from the records in agents/weights. It resumes.
 policy: install
 	$(BIN)/python policy/reproduce.py --ship
 
@@ -62,7 +62,9 @@ bench-targets: install
 	$(BIN)/python benchmarks/call_cost.py
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/measure_rate.py
+	$(BIN)/python benchmarks/collecting.py
 	$(BIN)/python benchmarks/env_steps.py
+	$(BIN)/python benchmarks/stock_agent.py
 	$(BIN)/python benchmarks/time_to_tune.py
 	$(BIN)/python benchmarks/coordinator.py
 
@@ -109,7 +111,7 @@ gpu-sanitize: gpu-ready
 
 # The records are packed even if training is cut short.
 gpu-train: gpu-ready
-	$(GPU_RUN) 420 $(PYTHON) train.py --target cuda --suite gpu --minutes $(TRAIN_MINUTES) --learning 0.15 \
+	$(GPU_RUN) 420 $(PYTHON) train.py --target cuda --suite gpu --start-from random --minutes $(TRAIN_MINUTES) \
 		--out $(GPU_WORK)/run 2>&1 | tee $(RESULTS)/train.txt; status=$$?; \
 	tar -C $(GPU_WORK) -czf $(RESULTS)/run.tar.gz run && exit $$status
 

@@ -1,4 +1,4 @@
-"""How many candidates a second one coordinator can dispatch, on a Ray cluster whose node services do nothing.
+"""How many candidates a second one coordinator hands out and stores, on a Ray cluster whose nodes do nothing.
 
 It starts a cluster of its own, in a network namespace. Run it from the repository's root.
 """
@@ -14,14 +14,25 @@ from typing import Any
 
 import numpy as np
 
+from rlsched.agents.models.agent import Agent
+from rlsched.agents.models.inference import shipped_weights
 from rlsched.agents.search.strategies import GuidedSearch, RandomSearch, search
+from rlsched.agents.training.collector import Collector
+from rlsched.agents.training.learner import Learner
+from rlsched.agents.training.rollouts import Task
+from rlsched.agents.training.settings import Settings
+from rlsched.agents.training.visits import Result, Visit
 from rlsched.backends.artifact import Artifact
+from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.measure.node import NodeService
-from rlsched.measure.records import Records
+from rlsched.measure.records import Record, Records
 from rlsched.measure.session import Session
+from rlsched.space import Extensions
+from rlsched.targets import Target
 from rlsched.tuning.tune import load_guide
 from rlsched.workloads.specs import parse_spec
+from rlsched.workloads.suites import suite
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.measure.cluster.nodes import cluster_of, run_isolated
@@ -33,10 +44,33 @@ class Idle(NodeService):
     """A node service that does no work: it returns dummy artifacts of a typical size, and fixed times."""
 
     def call(self, tool: str, method: str, arguments: bytes) -> Any:
-        first = pickle.loads(arguments)[0]
+        first, *others = pickle.loads(arguments)
+        if tool == "cores":
+            return list(map(self._visited, others[0]))
         if method == "build":
             return [Artifact(uuid.uuid4().hex * 2000, bytes(8000), (), (0,)) for _ in first]
         return [1e-3] * len(first) if method == "compare" else 1e-3
+
+    def _visited(self, request: Visit) -> Result:
+        """Copies of one real record, under new codes."""
+        candidate, codes = (
+            State.start(*request.task).candidate,
+            [uuid.uuid4().hex for _ in range(Settings.visit_kernels)],
+        )
+        times = dict(zip(codes, np.random.default_rng().uniform(1e-3, 3e-3, len(codes)).tolist(), strict=True))
+        records = [Record(code, list(candidate.schedule.trace), candidate.choices, times[code]) for code in codes]
+        artifacts = {code: Artifact(code * 2000, bytes(8000), (), (0,)) for code in codes if times[code] < 1.5e-3}
+        return Result(
+            records, [analysis_of(candidate, request.task.target).table] * len(codes), times, artifacts, [], 0
+        )
+
+
+def collecting(cluster: Any, target: Target, records: Records) -> float:
+    tasks = [Task(parse_spec(spec), target) for spec in suite("matmul").train]
+    agent = Agent.read(shipped_weights(target.kind), "shipped", target.kind)
+    learner = Learner(agent, Settings(), Extensions(), cluster.cores, [0], 1)
+    collector = Collector(tasks, {}, records, learner, cluster.cores, lambda task, store: Session(*task, store))
+    return collector.collect(10, np.random.default_rng(0), lambda: None)["measured/per_second"]
 
 
 def main() -> None:
@@ -48,11 +82,15 @@ def main() -> None:
         ray.init(nodes.address, logging_level="ERROR")
         with contextlib.closing(Cluster(None, None, Idle)) as cluster:
             workload, target = parse_spec("linear:m=128,n=3072,k=768,bias=1,activation=gelu"), cluster.resolve("cpu")
+            rate = collecting(cluster, target, Records(Path(folder, "run")))
+            print(f"training's collecting: {rate:.0f} candidates a second")
             for n, strategy in enumerate((GuidedSearch(load_guide(None, target)), RandomSearch())):
                 session = Session(workload, target, Records(Path(folder, str(n))), cluster.builder, cluster.runner)
                 start = time.monotonic()
                 search(strategy, State.start(workload, target), session, TRIALS, np.random.default_rng(0))
-                print(f"{strategy.name}: {session.measured / (time.monotonic() - start):.0f} candidates a second")
+                print(
+                    f"tune, with {strategy.name}: {session.measured / (time.monotonic() - start):.0f} candidates a second"
+                )
         ray.shutdown()
 
 

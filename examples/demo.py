@@ -1,4 +1,4 @@
-"""`make demo`: train a policy for two minutes, then tune a PyTorch function of a shape that it never saw."""
+"""`make demo`: train a policy from random weights for two minutes, then tune a PyTorch function of a shape that it never saw."""
 
 import statistics
 import subprocess
@@ -18,8 +18,9 @@ def layer(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def main(minutes: str = "2") -> None:
-    print(f"Training for {minutes} minutes on real timings. To watch: .venv/bin/tensorboard --logdir runs", flush=True)
-    options = ["--suite", "matmul", "--target", "cpu", "--minutes", minutes, "--out", RUN]
+    print(f"Training for {minutes} minutes on real timings. To watch: .venv/bin/tensorboard --logdir runs")
+    print("The greedy share is the policy's speed on shapes that it never trains on; the package's is 1.", flush=True)
+    options = ["--start-from", "random", "--suite", "matmul", "--target", "cpu", "--minutes", minutes, "--out", RUN]
     subprocess.run([sys.executable, "-m", "rlsched", "train", *options], check=True)
 
     inputs = torch.randn(200, 300), torch.randn(720, 300), torch.randn(720)

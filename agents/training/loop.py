@@ -38,6 +38,7 @@ from rlsched.targets import Target
 
 _MEASURED_TAGS = ("measured/", "held_out/", "failures/", "cost_model/held_out")
 _ROUNDS, _SHORTEST_ROUND, _LONGEST_ROUND = 12, 8.0, 60.0  # in a run, and seconds
+_PACE = 0.8  # the share of a budget of updates that is spent by the time that `max_timings` is reached
 # Called often, with the run, what it is doing, and the share of its budget that is spent.
 Progress = Callable[[Run, str, float], None]
 
@@ -116,6 +117,7 @@ class _Trainer:
     ) -> None:
         """With no `sessions`, nothing is measured."""
         self.run, self.progress, self.clock, self.tasks = run, progress, time.monotonic(), run.tasks()
+        self._is_growing = False
         self.agent = run.stored_agent() or run.first_agent()
         self.random = np.random.default_rng([run.seed, run.rounds, 1])
         self.learner = Learner(self.agent, run.settings, extensions, cores, [run.seed, run.rounds], run.learning_scale)
@@ -153,6 +155,7 @@ class _Trainer:
                     figures = self.collector.collect(
                         seconds * (1 - learning), self.random, lambda: self._tick("measuring")
                     )
+                self._is_growing = bool(figures.get("measured/per_second"))
                 figures |= self._learn(max(began + seconds, time.monotonic() + seconds * learning / 2))
                 is_last |= bool(run.settings.updates) and run.spent >= run.budget
                 # Evaluating takes no more than about a tenth of the time, whatever the device.
@@ -181,9 +184,18 @@ class _Trainer:
         while self.data:
             for tag, figure in self.learner.update(self.data, tasks, run.spent / run.budget).items():
                 history[tag].append(figure)
-            if self._tick("learning", updates=1) <= 0 or time.monotonic() > deadline:
+            is_spent = self._tick("learning", updates=1) <= 0
+            if is_spent or (self._is_ahead_of_timings() if self._has_both_budgets else time.monotonic() > deadline):
                 break
         return {tag: float(np.mean(figures)) for tag, figures in history.items()}
+
+    @property
+    def _has_both_budgets(self) -> bool:
+        return bool(self.collector and self.run.settings.updates and self.run.settings.max_timings and self._is_growing)
+
+    def _is_ahead_of_timings(self) -> bool:
+        """Updates keep pace with the timings, so that runs with equal budgets are alike on machines of any speed."""
+        return self.run.spent / self.run.budget >= _PACE * self.run.figures["records"] / self.run.settings.max_timings
 
     def _evaluate(self) -> dict[str, float]:
         self._tick("evaluating")
