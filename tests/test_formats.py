@@ -4,12 +4,11 @@ import contextlib
 import lzma
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 import rlsched
-from rlsched.agents.models.agent import Agent
+from rlsched.agents.models.inference import read_weights, shipped_weights
 from rlsched.agents.training.runs import Run
 from rlsched.graph import cache
 from rlsched.measure.pool import Failure
@@ -50,12 +49,15 @@ def test_a_training_run_of_version_1(tmp_path):
     assert run.weights.exists()
 
 
-def test_weights_of_features_2_predict_what_they_did(tmp_path):
-    """Their values are a pattern, so that the file is small. The features after the 36th have no weight."""
-    (path := tmp_path / "weights").write_bytes(lzma.decompress((FORMATS / "weights-2.safetensors.xz").read_bytes()))
-    nest = SimpleNamespace(features=[[*np.linspace(-8, 8, 36), 1, 2, 3, *[0] * 23]], seconds=[1e-3])
-    (agent := Agent("released")).load(path)
-    np.testing.assert_allclose(agent.predict([nest]), [[-6.8425727], [0.25328583]], rtol=1e-4)
+def test_weights_of_features_2_are_kept_and_their_run_is_learned_again(tmp_path):
+    """Their values are a pattern, so that the file is small."""
+    run, old = Run.open(shutil.copytree(FORMATS / "run-1", tmp_path / "run")), FORMATS / "weights-2.safetensors.xz"
+    run.weights.write_bytes(lzma.decompress(old.read_bytes()))
+    assert rlsched.tune("matmul:m=8,n=8,k=8", target="cpu", trials=0, policy=run.folder).report["guide"].endswith("run")
+    assert run.old_weights.read_bytes() == lzma.decompress(old.read_bytes())
+    assert read_weights(run.weights).keys() == read_weights(shipped_weights("cpu")).keys()
+    assert rlsched.train(run.folder, learning=1, settings={"updates": 1}).rounds == 2
+    assert run.old_weights.read_bytes() == lzma.decompress(old.read_bytes())
 
 
 def test_a_verdict_of_version_1():

@@ -10,6 +10,7 @@ import rlsched
 from rlsched import Error
 from rlsched.agents.models.inference import shipped_weights
 from rlsched.agents.training.runs import Run
+from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import FEATURES_VERSION
 
 A, B, C, D = (f"row_sum:m={m},n=16" for m in (2, 3, 4, 5))
@@ -42,9 +43,7 @@ def test_a_second_training_is_refused_while_the_first_runs(tmp_path):
     assert len(begin(tmp_path / "run", [B]).train) == 2
 
 
-@pytest.mark.parametrize(
-    "name", ["weights.safetensors", "imitation.safetensors", "start.safetensors", "records.sqlite", "run.json"]
-)
+@pytest.mark.parametrize("name", ["weights.safetensors", "start.safetensors", "records.sqlite", "run.json"])
 @pytest.mark.parametrize("start_from", [None, "shipped"])
 def test_someone_elses_file_is_left_alone(tmp_path, name, start_from):
     safetensors.torch.save_file({"mine": torch.ones(200)}, tmp_path / name)
@@ -96,7 +95,7 @@ def test_resuming_with_other_arguments_is_said(tmp_path, capsys, options, said):
 
 
 def test_the_same_command_resumes_in_silence_and_another_start_does_not(tmp_path, capsys):
-    source = begin(tmp_path / "source", [A])
+    source = begin(tmp_path / "source", [A], start_from="random")
     for _ in range(2):
         assert len(begin(tmp_path / "run", NINE, start_from=source.folder).held_out) == 2
     assert capsys.readouterr().err == ""
@@ -107,10 +106,21 @@ def test_the_same_command_resumes_in_silence_and_another_start_does_not(tmp_path
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"held_out": [A]}, "cannot hold it out"), ({"target": "cuda:sm_90", "learning": 1}, "leave out --target")],
+    [
+        ({"held_out": [A]}, "cannot hold it out"),
+        ({"target": "cuda:sm_90", "learning": 1}, "leave out --target"),
+        ({"mode": "free"}, "is a run in guided mode"),
+        ({"settings": {"policy_width": 8}}, "have policy_width="),
+    ],
 )
 def test_what_a_run_cannot_take_is_refused(tmp_path, options, message):
     before = contents(begin(tmp_path / "run", [A]).folder)
     with pytest.raises(Error, match=message):
         rlsched.train(tmp_path / "run", **options)
     assert contents(tmp_path / "run") == before
+
+
+def test_settings_and_seed_are_saved_and_a_later_command_keeps_those_that_it_leaves_out(tmp_path):
+    begin(tmp_path / "run", [A], settings={"clip": "0.1", "groups": 3}, seed=7)
+    run = begin(tmp_path / "run", settings={"groups": 5})
+    assert (run.settings, run.seed) == (Settings(clip=0.1, groups=5), 7)

@@ -11,17 +11,20 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 import rlsched
-from rlsched import targets
-from rlsched.agents.models.agent import Agent
+from rlsched import backends, targets
 from rlsched.agents.models.inference import Trained, read_weights
 from rlsched.agents.training.runs import Run
+from rlsched.agents.training.settings import Settings
 from rlsched.cli import main
-from rlsched.cost.analysis import analyse
+from rlsched.cost.analysis import Analysis
 from rlsched.evaluation import comparison, curves
 from rlsched.measure.session import setting_of
 from rlsched.schedule import replay
+from rlsched.space import Topic
+from tests import ROOT
 
 SPECS = ["matmul:m=16,n=32,k=8", "row_sum:m=8,n=100"]
 
@@ -37,9 +40,74 @@ def test_training_logs_what_users_watch(run):
     assert set(events.Tags()["scalars"]) >= {
         *("measured/reward", "measured/per_second", "measured/share_of_moves_masked", "failures/wrong_result"),
         *("held_out/gflops_policy", "held_out/gflops_random", "cost_model/held_out_rank_correlation"),
-        *("ppo/policy_loss", "ppo/value_loss", "ppo/entropy", "ppo/kl", "imitation/loss"),
+        *("ppo/policy_loss", "ppo/entropy", "ppo/kl", "cost_model/loss"),
     }
+    assert len(events.Scalars("held_out/greedy_share")) > 1
+    assert events.Scalars("held_out/greedy_share")[0].wall_time < events.Scalars("ppo/kl")[0].wall_time
     assert b"in vector(" in events.Tensors("best_schedule/0/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_every_setting_is_in_the_hparams_tab_and_in_the_manual(run):
+    content = EventAccumulator(str(run.folder)).Reload().PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    shown = HParamsPluginData.FromString(content).session_start_info.hparams
+    manual = (ROOT / "docs/training.md").read_text()
+    for name, value in dataclasses.asdict(Settings()).items():
+        assert shown[name].number_value == value and f"| `{name}` | {value:.3g} |" in manual
+
+
+def test_a_runs_dataset_has_its_timings(run):
+    rows = list(rlsched.dataset(run.folder))
+    assert len(rows) == run.figures["records"] and {row.workload.name for row in rows} == set(SPECS)
+    assert all(row.schedule.workload == row.workload and row.target == run.targets[0] for row in rows)
+    assert all(0 < row.seconds < 1 for row in rows)
+    assert next(rlsched.dataset()).seconds > 0
+
+
+def test_the_same_records_seed_and_updates_give_the_same_weights(run, tmp_path):
+    def learned(name, seed):
+        folder = shutil.copytree(run.folder, tmp_path / name)
+        return read_weights(rlsched.train(folder, learning=1, settings={"updates": 2}, seed=seed).weights)
+
+    first, same, other = learned("a", 3), learned("b", 3), learned("c", 4)
+    assert all(np.array_equal(first[name], same[name]) for name in first)
+    assert not all(np.array_equal(first[name], other[name]) for name in first)
+
+
+def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tmp_path):
+    def rule(schedule, stage, choose):
+        choose(Topic.OTHER, stage, "mine", ("a", "b"), "a")
+        return schedule
+
+    def no_threads(schedule, target):
+        if "parallel(" in str(schedule):
+            raise rlsched.ScheduleError("no threads")
+        return schedule
+
+    def build(schedule, target, constants):
+        assert "prefetch" not in str(schedule) and "unrolled(2)" not in str(schedule)
+        return backends.build(schedule, target)
+
+    def reorder_nothing(program):
+        return program
+
+    extensions = {"rules": [rule], "postprocessors": [no_threads], "passes": [(1, reorder_nothing)]}
+    options = {"target": "cpu", "start_from": "random", "builder": rlsched.Builder(build=build), "minutes": 0.05}
+    run = rlsched.train(tmp_path / "a", ["matmul:m=32,n=64,k=32"], **extensions, **options)
+    (records,) = run.data(run.records()).values()
+    assert {record.choices["out0.mine"] for record in records} == {"a", "b"}
+    assert not any(
+        "parallel(" in (text := str(row.schedule)) or "prefetch" in text for row in rlsched.dataset(run.folder)
+    )
+    assert EventAccumulator(str(run.folder)).Reload().Scalars("failures/build_error")[0].value > 0
+
+
+def test_free_mode_trains_on_bare_primitives_and_its_policy_tunes(tmp_path):
+    run = rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", mode="free", minutes=0.05)
+    (records,) = run.data(run.records()).values()
+    assert run.from_random and any("(" in record.choices.get("1", "") for record in records)
+    kernel = rlsched.tune(SPECS[0], target="cpu", trials=3, policy=run.folder)
+    a, b = np.ones((16, 8), np.float32), np.ones((8, 32), np.float32)
+    assert (kernel(a, b) == 8).all()
 
 
 def test_held_out_workloads_never_reach_the_records(run):
@@ -53,8 +121,8 @@ def test_missing_weights_are_learned_again_from_the_records(run, tmp_path):
     cases = []
     with contextlib.closing(copy.records()) as records:
         for (workload, target), own in copy.data(records).items():
-            analyses = [analyse(replay(workload, record.trace), target) for record in own]
-            truth = np.array([a.log_seconds + 4 * a.features[a.heaviest].accumulators for a in analyses])
+            analyses = [Analysis(replay(workload, record.trace), target) for record in own]
+            truth = np.array([a.log_seconds + 4 * a.counts[a.heaviest].tile.copies / 16 for a in analyses])
             timed = [record._replace(latency=float(np.exp(t))) for record, t in zip(own, truth, strict=True)]
             records.revise(workload, setting_of(target), timed)
             cases.append((analyses, truth))
@@ -62,7 +130,7 @@ def test_missing_weights_are_learned_again_from_the_records(run, tmp_path):
     assert str(folder) in kernel.report["guide"]
     before, after = (
         np.mean([np.std(guide.predict(analyses)[0] - truth) for analyses, truth in cases])
-        for guide in (Agent("untrained"), Trained("learned", read_weights(copy.weights)))
+        for guide in (copy.first_agent(), Trained("learned", read_weights(copy.weights)))
     )
     assert after < 0.85 * before
 
@@ -192,6 +260,16 @@ def test_an_interrupted_run_keeps_its_records_and_resumes(tmp_path):
         ({"workloads": SPECS, "held_out": SPECS}, "every workload is held out"),
         ({"target": ["cpu", "cuda:sm_90"]}, "both a CPU and a GPU"),
         ({"start_from": "absent"}, "no training run in absent"),
+        ({"mode": "fre"}, "did you mean 'free'"),
+        ({"mode": "free", "start_from": "shipped"}, "give --start-from random"),
+        ({"seed": -1}, "0 or more"),
+        ({"settings": {"learning_rat": 1}}, "did you mean 'learning_rate'"),
+        ({"settings": {"groups": 2.5}}, "a whole number from 1 to"),
+        ({"settings": {"explore": "lots"}}, "a number from 0 to 1"),
+        ({"settings": {"clip": float("nan")}}, "a number of 0 or more"),
+        ({"settings": {"policy_width": 8}}, "give --start-from random"),
+        ({"settings": ["clip=1"]}, "not a dict"),
+        ({"rules": print}, "not a list of functions"),
         ({"target": "cuda:sm_90"}, "not a device of this machine"),
     ],
 )

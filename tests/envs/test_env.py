@@ -17,6 +17,7 @@ from gymnasium.utils.env_checker import check_env
 
 import rlsched
 from rlsched import backends, targets
+from rlsched.cost.analysis import Analysis
 from rlsched.envs.schedule_env import FAILURE_PENALTY
 from rlsched.lower import lower
 from rlsched.lower.program import Allocate, Store, walk
@@ -85,7 +86,7 @@ def test_the_mask_is_what_postprocessing_from_scratch_says(spec, target):
     for *_, info in play(env, 0):
         for action, move in enumerate(env.moves):
             # Neither the resumed rules nor any cache: a new space, and the trace through JSON.
-            unfinished = Space(workload, target).complete(move.result.choices).unfinished
+            unfinished = Space(workload, target, is_plain=True).complete(move.result.choices).unfinished
             try:
                 finished, reason = postprocess(replay(workload, json.loads(json.dumps(unfinished.trace))), target), None
             except rlsched.ScheduleError as error:
@@ -136,12 +137,41 @@ def test_every_mutator_is_a_kind_of_move():
     env.reset(seed=0)
     while env.moves[1].kind == "decide":
         env.step(1)
-    assert {move.kind for move in env.moves} >= {"stop", "tile size", "location", "unroll", "parallel"}
+    kinds = {move.kind for move in env.unwrapped._state.moves()}
+    assert kinds >= {"stop", "tile size", "location", "unroll", "parallel", "vector axis", "prefetch"}
+
+
+@pytest.mark.parametrize("target", ["cpu:avx2,threads=4", "cuda:sm_90"])
+def test_stopping_at_once_earns_nothing_and_gives_a_slow_kernel(target):
+    env = make(["matmul:m=300,n=300,k=300"], target)
+    env.reset(seed=0)
+    assert env.step(0)[1:3] == (0, True)
+    usual = Space(env.schedule.workload, env.target).default.schedule
+    assert Analysis(env.schedule, env.target).log_seconds > Analysis(usual, env.target).log_seconds + 1
+
+
+def test_no_observation_depends_on_the_reward_or_asks_the_formula(monkeypatch):
+    monkeypatch.setattr(Analysis, "seconds", None)
+    one, other = (play(make(reward=lambda own, n=n: 1 + len(str(own)) % n), 0) for n in (7, 11))
+    steps = list(zip(one, other, strict=True))
+    assert all(np.array_equal(a[0][name], b[0][name]) for a, b in steps for name in a[0])
+    assert any(a[1] != b[1] for a, b in steps)
+
+
+def test_an_episodes_candidate_is_what_a_strategy_proposes():
+    class Plays:
+        def propose(self, start, session, count, random):
+            self.env = make([session.workload], session.target)
+            list(play(self.env, 0))
+            return [self.env.candidate]
+
+    kernel = rlsched.tune(MATMUL, target="cpu", trials=1, strategy=(agent := Plays()))
+    assert (kernel.schedule, kernel.report["moves"]) == (agent.env.schedule, agent.env.candidate.choices)
 
 
 def test_a_measured_failure_earns_the_penalty_and_only_measurements_are_called_latency():
     workload, target = parse_spec("row_sum:m=8,n=300"), targets.resolve("cpu")
-    default = Space(workload, target).default.schedule.trace
+    default = Space(workload, target, is_plain=True).default.schedule.trace
 
     def only_the_default(schedule, target, constants):
         assert schedule.trace == default

@@ -17,10 +17,9 @@ from rlsched.ir.rewrite import substitute
 from rlsched.ir.workload import Graph
 from rlsched.lower import For, Kind, map_statements, steps
 from rlsched.lower.frame import Frame
-from rlsched.schedule import Schedule, annotate, bind, compute_at, fuse, parallel, reorder, split, vectorize
+from rlsched.schedule import Schedule, annotate, bind, compute_at, fuse, parallel, split, vectorize
 from rlsched.schedule.state import SERIAL, THREADS
-from rlsched.space import Chooser, Decision, Topic
-from rlsched.space.mutators.parallel import mutate_parallel
+from rlsched.space import Chooser, Topic
 from rlsched.space.postprocs import postprocess
 from rlsched.space.rules import CrossThreadReduction
 from rlsched.space.rules.cuda_tiling import tile_for_cuda
@@ -41,35 +40,6 @@ def sum_of_copies(shape):
     source = graph.input(shape)
     copies = [graph.compute(shape, lambda *index: source[index]) for _ in shape]
     return Schedule.of(graph.workload(graph.compute(shape, lambda *index: sum(copy[index] for copy in copies))))
-
-
-def schedule_of(blocks):
-    """One stage for each block, with its loops. Extents are constants here, so a dynamic loop is an annotated one."""
-    graph, outputs = Graph(), []
-    source = graph.input(())
-    for block in blocks:
-        shape, over = ([2 if n == "dynamic" else n for n, kind in block if kind == role] for role in "SR")
-        # Tiny stages stay serial, so they get more work in a further reduction loop, innermost.
-        over += [4096] * (math.prod(shape + over) < 4096)
-        outputs.append(graph.reduce("sum", shape, over, lambda *_: source[()]))
-    schedule = Schedule.of(graph.workload(*outputs))
-    for block, (stage, nest) in zip(blocks, schedule.nests.items(), strict=True):
-        axes = {"S": iter(nest.stage.axes), "R": iter(nest.stage.reduce_axes)}
-        names = [next(axes[kind]).name for _, kind in block]
-        schedule = reorder(schedule, stage, names + [loop.name for loop in nest.loops if loop.name not in names])
-        for name, (extent, _) in zip(names, block, strict=True):
-            if extent == "dynamic":
-                schedule = annotate(schedule, stage, name, "dynamic", 1)
-    return schedule
-
-
-@cases("mutate_parallel")
-def test_mutate_parallel(case):
-    current, target = case["current"], replace(TARGET, threads=case["cores"])
-    schedule = annotate(schedule_of(case["blocks"]), None, None, "parallel", current)
-    decisions = [] if current is None else [Decision("parallel", Topic.PARALLEL, "", (current,), current)]
-    mutations = mutate_parallel(schedule, decisions, target, case["max_jobs_per_core"])
-    assert list(mutations) == [("parallel", value) for value in sorted(case["reachable"])]
 
 
 REFUSALS = {

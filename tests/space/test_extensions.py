@@ -89,7 +89,7 @@ def asking(topic, options, default):
         ({"rules": [lambda schedule, stage, choose: split(schedule, stage, "z", (2, None))]}, "no loop 'z'"),
         ({"mutators": [lambda schedule, decisions, target: schedule]}, "gave a Schedule.*"),
         ({"mutators": [lambda schedule, decisions, target: ["unroll"]]}, "yield pairs"),
-        ({"mutators": [lambda schedule, decisions, target: [("unrol", 16)]]}, "did you mean 'unroll'"),
+        ({"mutators": [lambda schedule, decisions, target: [("out0.unrol", 16)]]}, "did you mean 'out0.unroll'"),
         ({"postprocessors": [lambda schedule: schedule]}, "make it take .'schedule', 'target'"),
         ({"postprocessors": [lambda schedule, target: False]}, "return the schedule, or raise"),
     ],
@@ -110,5 +110,5 @@ def test_a_rule_that_sets_one_root_annotation_leaves_the_other_to_the_search():
 
     target = dataclasses.replace(resolve("cpu"), threads=4)
     space = Space(parse_spec("matmul:m=64,n=64,k=64"), target, Extensions(rules=(unrolled,)))
-    assert dict(space.default.unfinished.notes) == {"parallel": 64, "unroll": 16}
-    assert list(space.default.choices) == ["parallel"]
+    assert dict(space.default.unfinished.notes) == {"unroll": 16}
+    assert "out0.parallel" in space.default.choices and "out0.unroll" not in space.default.choices

@@ -66,7 +66,7 @@ def test_unrolled_taps_share_loads_only_while_registers_last(isa, vectors, rows,
     tile = {"vector_axis": "j", "vector_width": vectors * target.lanes, "register.m": rows, "register.l": 1}
     space = Space(parse_spec("conv2d:n=1,h=3,w=14,ci=17,co=192,kernel=3"), target)
     choices = {f"out0.{key}": value for key, value in tile.items()}
-    schedule = space.complete({**choices, "out0.pack.in0": "none", "unroll": 64 if vectors > 1 else 16}).schedule
+    schedule = space.complete({**choices, "out0.pack.in0": "none", "out0.unroll": 3 if vectors > 1 else 9}).schedule
     (loop,) = [loop for loop in inner_loops(assembly(schedule, target)) if "vfmadd" in loop]
     taps = loop.count("vfmadd") // (vectors * rows)
     assert taps % 3 == 0 and loop.count("vbroadcastss") == broadcasts * taps // 3
@@ -174,7 +174,7 @@ def test_a_masked_load_is_never_folded_into_arithmetic(dtype):
 
 def test_a_kernel_can_be_called_from_several_threads_at_once():
     workload = parse_spec("attention:b=2,seq=96,dim=32")
-    artifact = backends.build(Space(workload, HOST).complete({"parallel": 4}).schedule, HOST)
+    artifact = backends.build(Space(workload, HOST).default.schedule, HOST)
     assert artifact.scratch[0] > 0
     executable = backends.load(artifact, HOST)
 
