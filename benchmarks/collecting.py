@@ -53,9 +53,7 @@ def main() -> None:
         second = cores.run_all(
             again, [(task, [r.trace for r in own]) for task, own in zip(tasks, first, strict=True)], target
         )
-    print(
-        f"{count} kernels of {len(tasks)} workloads in {seconds:.0f} s on {cores.workers} workers: {count / seconds:.1f} a second"
-    )
+    print(f"{count} kernels of {len(tasks)} workloads on {cores.workers} workers: {count / seconds:.1f} a second")
     logs = [
         (np.log([record.latency for record in a]), np.log(b)) for a, b in zip(first, second, strict=True) if len(a) > 3
     ]
@@ -63,9 +61,7 @@ def main() -> None:
     correlations = [quality["rank_correlation"] for quality in qualities]
     errors = np.concatenate([a - b - np.median(a - b) for a, b in logs])
     print(f"rank correlation: median {statistics.median(correlations):.2f}, least {min(correlations):.2f}")
-    print(
-        f"one kernel's two times differ by {np.median(abs(errors)):.1%} (median), once each workload's drift is taken out"
-    )
+    print(f"one kernel's two times differ by {np.median(abs(errors)):.1%} (median), without each workload's drift")
     print(f"the first's winner loses {statistics.mean(own['top1_regret'] for own in qualities):.1%} in the second")
 
 

@@ -88,9 +88,8 @@ def main() -> None:
                 session = Session(workload, target, Records(Path(folder, str(n))), cluster.builder, cluster.runner)
                 start = time.monotonic()
                 search(strategy, State.start(workload, target), session, TRIALS, np.random.default_rng(0))
-                print(
-                    f"tune, with {strategy.name}: {session.measured / (time.monotonic() - start):.0f} candidates a second"
-                )
+                rate = session.measured / (time.monotonic() - start)
+                print(f"tune, with {strategy.name}: {rate:.0f} candidates a second")
         ray.shutdown()
 
 

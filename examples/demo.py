@@ -1,4 +1,4 @@
-"""`make demo`: train a policy from random weights for two minutes, then tune a PyTorch function of a shape that it never saw."""
+"""`make demo`: train from random weights for two minutes, then tune a PyTorch function of an unseen shape."""
 
 import statistics
 import subprocess

@@ -86,9 +86,8 @@ def train(
     if "held_out/policy_over_start" in run.figures:
         before, after = (run.figures[f"held_out/gflops_{name}"] for name in ("start", "policy"))
         where = "held-out" if run.held_out else "training"
-        print(
-            f"greedy kernels on {where} workloads: {before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x"
-        )
+        speeds = f"{before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x"
+        print(f"greedy kernels on {where} workloads: {speeds}")
     print(f"trained: use it with `rlsched tune SPEC --policy {out}`")
 
 
