@@ -279,3 +279,43 @@ def test_the_packages_policy_guides_by_default_without_importing_torch():
     script = "import rlsched, sys; k = rlsched.tune('softmax:m=9,n=50', target='cpu', trials=2)"
     script += "; print(k.report['guide'], 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "the package's policy False\n"
+
+
+def test_greedy_takes_the_likeliest_moves_whatever_the_seed_and_the_store():
+    first = tune(SPEC, strategy="greedy", trials=0)
+    tune(SPEC, trials=6)
+    again = tune(SPEC, strategy="greedy", trials=0, seed=5)
+    assert multiplies(first) and again.schedule == first.schedule
+
+
+def test_the_analytic_policy_is_the_formula_unless_a_folder_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert tune(SPEC, strategy="policy", policy="analytic", trials=0).report["guide"] == "analytic prior"
+    (tmp_path / "analytic").mkdir()
+    with pytest.raises(Error, match="no training run in analytic"):
+        tune(SPEC, strategy="policy", policy="analytic", trials=0)
+
+
+@pytest.mark.parametrize("strategy", ["policy", "evolutionary"])
+def test_a_users_cost_model_ranks_the_candidates(strategy):
+    def steps(power):
+        def predict(schedules, target):
+            return [len(schedule.trace) ** power for schedule in schedules]
+
+        return len(tune(SPEC, strategy=strategy, cost_model=predict, trials=0).schedule.trace)
+
+    assert steps(1.0) < steps(-1.0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cost_model": 3}, "cannot be called"),
+        ({"cost_model": lambda schedules, target: [0] * len(schedules)}, "above zero"),
+        ({"cost_model": lambda schedules, target: 1.0}, "each schedule's seconds"),
+        ({"cost_model": print, "strategy": "random"}, "ranks nothing"),
+    ],
+)
+def test_a_mistake_in_a_cost_model_is_explained(options, message):
+    with pytest.raises(Error, match=message):
+        tune(SPEC, **{"strategy": "policy", **options})
