@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from math import log2, prod
 from struct import Struct
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from rlsched.envs.state import DECIDE, PRIMITIVE, STOP, Move, State
 from rlsched.ir.buffer import Buffer
 from rlsched.schedule import Schedule
 from rlsched.schedule.state import BLOCKS, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest
-from rlsched.space import Topic, facts
+from rlsched.space import Decision, Topic, facts
 from rlsched.space.free import describe
 
 TABLE = 48  # moves on one page
@@ -26,7 +27,7 @@ _FACTS = [f"{group.__name__.lower()}.{name}" for group in facts.GROUPS for name 
 MOVE_COLUMNS = (*_OWN, *(f"topic.{topic.name.lower()}" for topic in Topic), *_FACTS)
 STATE_COLUMNS = (*CONTEXT, "decided", "is_complete", "changes_left")
 # `struct` writes a few numbers into a row several times as fast as NumPy does.
-_ONE, _HEAD = Struct("f"), Struct(f"{len(_OWN)}f")
+_ONE, _KIND, _HEAD = Struct("f"), Struct("2f"), Struct(f"{len(_OWN)}f")
 _PACKERS = {
     group: (
         4 * MOVE_COLUMNS.index(f"{group.__name__.lower()}.{group._fields[0]}"),
@@ -47,24 +48,36 @@ def _fill(table: np.ndarray, state: State, moves: Sequence[Move]) -> None:
     for start, move in zip(range(0, table.nbytes, table.strides[0]), moves, strict=False):
         kind, subject, value = move.kind, move.subject, move.value
         if kind == STOP:
-            _HEAD.pack_into(rows, start, 1, 0, 0, 0, 0, 0, 0)
+            _ONE.pack_into(rows, start + 4 * IS_STOP, 1)
             continue
         if schedule is not None:
-            size, place, direction = subject.size, subject.depth, 0
-            groups = describe(subject, schedule, state.space.target)
-        else:
-            describer, options, now = asked[move.position].describe, subject.options, subject.value
-            is_offered, is_number = value in options, not isinstance(value, str)
-            # The order of names is a rule's guess at their worth, so it is shown only where no facts describe them.
-            place = options.index(value) / len(options) if is_offered and (is_number or not describer) else 0
-            size, groups = value if is_number else 0, describer(value) if describer and is_offered else ()
-            direction = 0 if kind == DECIDE else 1 - 2 * (is_number and isinstance(now, int) and value < now)
-        is_choice = kind in (DECIDE, PRIMITIVE)
-        _HEAD.pack_into(rows, start, 0, is_choice, not is_choice, 0, log2(1 + size) / 4, place, direction)
-        _ONE.pack_into(rows, start + 4 * (FIRST_TOPIC + subject.topic), 1)
-        for group in groups:
-            offset, pack = _PACKERS[type(group)]
-            pack(rows, start + offset, *group)
+            row = _row(subject.topic, subject.size, subject.depth, describe(subject, schedule, state.space.target))
+        elif not (row := (own := asked[move.position]).rows.get(value, b"")):
+            row = own.rows[value] = _option_row(subject, value, own.describe)
+        rows[start : start + len(row)] = row
+        if kind not in (DECIDE, PRIMITIVE):
+            is_less = isinstance(value, int) and isinstance(subject.value, int) and value < subject.value
+            _KIND.pack_into(rows, start + 4 * IS_DECISION, 0, 1)
+            _ONE.pack_into(rows, start + 4 * DIRECTION, 1 - 2 * is_less)
+
+
+def _option_row(decision: Decision, value: Any, describer: facts.Describe | None) -> bytes:
+    options, is_number = decision.options, not isinstance(value, str)
+    is_offered = value in options
+    # The order of names is a rule's guess at their worth, so it is shown only where no facts describe them.
+    place = options.index(value) / len(options) if is_offered and (is_number or not describer) else 0
+    return _row(decision.topic, value if is_number else 0, place, describer(value) if describer and is_offered else ())
+
+
+def _row(topic: Topic, size: int, place: float, groups: Sequence[tuple[float, ...]]) -> bytes:
+    """As a decision, and not a mutation."""
+    row = bytearray(4 * len(MOVE_COLUMNS))
+    _HEAD.pack_into(row, 0, 0, 1, 0, 0, log2(1 + size) / 4, place, 0)
+    _ONE.pack_into(row, 4 * (FIRST_TOPIC + topic), 1)
+    for group in groups:
+        offset, pack = _PACKERS[type(group)]
+        pack(row, offset, *group)
+    return bytes(row)
 
 
 def _focus(state: State) -> tuple[Schedule, str, np.ndarray]:

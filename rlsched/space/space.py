@@ -70,6 +70,7 @@ class Asked(NamedTuple):
     point: _Point
     made: int
     describe: Describe | None
+    rows: dict[Any, bytes]  # The environment keeps each option's facts here, ready to copy into an observation.
 
 
 class Prefix:
@@ -175,10 +176,13 @@ class Space:
         return varied
 
     def _again(self, prefix: Prefix, position: int, value: Any, keep_later: bool, pause_at: int | None) -> Prefix:
-        decisions, (point, made, _) = prefix.decisions, prefix.asked[position]
+        decisions, (point, made, *_) = prefix.decisions, prefix.asked[position]
         wanted = {own.key: own.value for own in decisions[made : None if keep_later else position]}
         wanted[decisions[position].key] = value
-        return self._run(point, self._chooser(wanted, decisions[:made], pause_at), list(prefix.asked[:made]))
+        result = self._run(point, self._chooser(wanted, decisions[:made], pause_at), asked := [*prefix.asked[:made]])
+        # These came up as before, and their options have been described already.
+        asked[made : position + 1] = prefix.asked[made : position + 1]
+        return result
 
     def mutations(self, candidate: Candidate) -> list[tuple[str, int, Any]]:
         """The available mutations, each as the mutator's name, a decision's position and its new value."""
@@ -224,7 +228,7 @@ class Space:
                 refusal = str(error)
             if describers:
                 point, made = _Point(schedule, sweep, stages, left, phase, before), len(asked)
-                asked += [Asked(point, made, describe) for describe in describers]
+                asked += [Asked(point, made, describe, {}) for describe in describers]
                 describers.clear()
             if result is None:
                 return Prefix(choose.made, asked)

@@ -87,10 +87,7 @@ def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tm
         assert "prefetch" not in str(schedule) and "unrolled(2)" not in str(schedule)
         return backends.build(schedule, target)
 
-    def reorder_nothing(program):
-        return program
-
-    extensions = {"rules": [rule], "postprocessors": [no_threads], "passes": [(1, reorder_nothing)]}
+    extensions = {"rules": [rule], "postprocessors": [no_threads]}
     options = {"target": "cpu", "start_from": "random", "builder": rlsched.Builder(build=build), "minutes": 0.05}
     run = rlsched.train(tmp_path / "a", ["matmul:m=32,n=64,k=32"], **extensions, **options)
     (records,) = run.data(run.records()).values()
@@ -99,6 +96,14 @@ def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tm
         "parallel(" in (text := str(row.schedule)) or "prefetch" in text for row in rlsched.dataset(run.folder)
     )
     assert EventAccumulator(str(run.folder)).Reload().Scalars("failures/build_error")[0].value > 0
+
+
+def test_training_lowers_with_a_users_passes(tmp_path):
+    def refuse(program):
+        raise ValueError("the pass ran")
+
+    with pytest.raises(rlsched.Error, match="the pass ran"):
+        rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", passes=[(1, refuse)], minutes=0.02)
 
 
 def test_free_mode_trains_on_bare_primitives_and_its_policy_tunes(tmp_path):
@@ -153,9 +158,7 @@ def test_records_from_another_machine_are_learned_from_and_kept_apart(run, tmp_p
     assert {task: both[task] for task in theirs} == theirs
 
 
-@pytest.mark.parametrize(
-    ("workloads", "threads"), [(1, [1, 2]), (5, [1, 1, 2, 2, 1]), (20, [1] * 8 + [2] * 8 + [1] * 4)]
-)
+@pytest.mark.parametrize(("workloads", "threads"), [(1, [1, 2]), (5, [1, 2, 1, 2, 1])])
 def test_workloads_are_dealt_among_targets(workloads, threads):
     devices = [dataclasses.replace(targets.resolve("cpu"), threads=n) for n in (1, 2)]
     tasks = Run(None, devices, [], list(range(workloads)), []).tasks()

@@ -8,7 +8,7 @@ import pytest
 
 import rlsched
 from rlsched.cost.analysis import Analysis
-from rlsched.cost.analytic.cuda import occupancy
+from rlsched.cost.counts.cuda import occupancy
 from rlsched.schedule import bind
 from rlsched.space.postprocs import postprocess
 from tests.backends.cuda.compiled import compile_checked, needs_nvrtc

@@ -141,7 +141,7 @@ def test_every_mutator_is_a_kind_of_move():
     assert kinds >= {"stop", "tile size", "location", "unroll", "parallel", "vector axis", "prefetch"}
 
 
-@pytest.mark.parametrize("target", ["cpu:avx2,threads=4", "cuda:sm_90"])
+@pytest.mark.parametrize("target", ["cpu:avx2", "cuda:sm_90"])
 def test_stopping_at_once_earns_nothing_and_gives_a_slow_kernel(target):
     env = make(["matmul:m=300,n=300,k=300"], target)
     env.reset(seed=0)
@@ -257,8 +257,8 @@ def reversed_copy():
 
 def row_max():
     g = rlsched.Graph()
-    x = g.input((1, 7))
-    return g.workload(g.reduce("max", (1,), (7,), lambda i, k: x[i, k]))
+    x = g.input((1, 37))
+    return g.workload(g.reduce("max", (1,), (37,), lambda i, k: x[i, k]))
 
 
 @pytest.mark.parametrize("mode", ["guided", "free"])

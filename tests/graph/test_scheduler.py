@@ -9,7 +9,7 @@ from rlsched.agents.search.strategies import RandomSearch
 from rlsched.envs.state import State
 from rlsched.graph.scheduler import Task, schedule
 from rlsched.workloads.specs import parse_spec
-from tests.agents.test_agents import TARGET, ImaginedSession
+from tests.agents.imagined import TARGET, ImaginedSession
 
 
 def tasks(*sizes_and_counts):

@@ -72,8 +72,11 @@ def test_the_collector_does_not_run_again_and_again_while_many_stages_are_lowere
     assert len(generations) <= 4 and gc.isenabled()
 
 
-def test_a_rule_that_nests_too_deep_is_masked(monkeypatch):
+def test_the_rules_offer_no_place_that_nests_too_deep(monkeypatch):
     """A product is placed at the limit, and its packed input would be further in."""
     monkeypatch.setattr(placement, "MAX_LOOPS_AROUND", 2)
     space, pick = Space(parse_spec("attention:b=2,seq=256,dim=128"), HOST), random.Random(0).choice
-    assert any(placement.TOO_DEEP in (space.draw(pick).reason or "") for _ in range(300))
+    drawn = [space.draw(pick) for _ in range(300)]
+    assert not any(candidate.reason for candidate in drawn)
+    nests = [(own.schedule, nest) for own in drawn for nest in own.schedule.nests.values() if nest.host]
+    assert any(schedule.nests[nest.host].host for schedule, nest in nests)

@@ -14,6 +14,7 @@ from pathlib import Path
 # Prints "ready", and then each kernel as soon as its trial has finished.
 CHILD = """
 import sys, rlsched
+from rlsched.measure.records import Records
 from rlsched.measure.session import Session
 from rlsched.measure.stalls import Stalled
 
@@ -23,7 +24,17 @@ def noting(session, *arguments, original=Session._try):
         print(session.workload.key, record.code, flush=True)
     return record
 
-Session._try, (command, spec, out) = noting, sys.argv[1:]
+def noting_visit(records, workload, setting, added, original=Records.add_all):
+    known = {record.code for record in records.find(workload, setting)}
+    original(records, workload, setting, added)
+    for code in {record.code for record in added} - known:
+        print(workload.key, code, flush=True)
+
+command, spec, out = sys.argv[1:]
+if command == "tune":
+    Session._try = noting
+else:
+    Records.add_all = noting_visit
 function = getattr(rlsched, command)
 print("ready", flush=True)
 function(spec, target="cpu", trials=10**6) if command == "tune" else function(out, [spec], target="cpu", minutes=0.1)

@@ -1,5 +1,6 @@
 """The CPU's decisions: which there are, and that every combination of their options is valid."""
 
+import dataclasses
 import random
 import re
 
@@ -13,7 +14,7 @@ from rlsched.targets import resolve
 from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import suite, unseen
 
-TARGET = resolve("cpu:avx2,threads=4")
+TARGET = dataclasses.replace(resolve("cpu:avx2"), threads=4)
 CONVOLUTION = "conv2d:n=1,h=28,w=28,ci=32,co=64,kernel=3,padding=1"
 
 
@@ -21,12 +22,12 @@ def space_of(spec, target=TARGET):
     return Space(parse_spec(spec), target)
 
 
-@pytest.mark.parametrize("target", ["cpu:avx2,threads=4", "cpu:avx512,threads=1", "cpu:neon,threads=64"])
-def test_the_verifier_accepts_whatever_is_chosen(target):
+@pytest.mark.parametrize(("isa", "threads"), [("avx2", 4), ("avx512", 1), ("neon", 64)])
+def test_the_verifier_accepts_whatever_is_chosen(isa, threads):
     """The mask relies on this, and completes no option."""
-    draws, picks = random.Random(target), [lambda options: options[0], lambda options: options[-1]]
+    draws, picks = random.Random(isa), [lambda options: options[0], lambda options: options[-1]]
     for spec in [*draws.sample(suite("all").train, 30), *draws.sample(suite("gpu").train, 10), *unseen()[:12]]:
-        space = space_of(spec, resolve(target))
+        space = space_of(spec, dataclasses.replace(resolve(f"cpu:{isa}"), threads=threads))
         assert space.rejects_nothing
         for pick in [*picks, *[draws.choice] * 4]:
             candidate = space.draw(pick)

@@ -101,7 +101,7 @@ def test_a_mistake_in_an_extension_is_explained(extensions, message):
 
 def test_a_rules_own_parallel_decision_keeps_to_its_options():
     env = finished(**asking(Topic.PARALLEL, ("rows", "columns"), "rows"))
-    assert {move.result.choices["out0.mine"] for move in env.moves} == {"rows"}
+    assert {move.result.choices["out0.mine"] for move in env.moves} == {"rows", "columns"}
 
 
 def test_a_rule_that_sets_one_root_annotation_leaves_the_other_to_the_search():

@@ -5,7 +5,6 @@ import math
 import re
 import subprocess
 import sys
-import tarfile
 from collections import Counter
 
 import numpy as np
@@ -13,9 +12,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from rlsched.agents.training.dataset import unpack
 from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
-from rlsched.measure.records import Records
 from rlsched.workloads import suites
 from rlsched.workloads.families import sizes_of
 from rlsched.workloads.operators import OPERATORS
@@ -255,8 +254,6 @@ def test_reported_workloads_build_with_their_published_shapes():
 
 
 def test_the_packages_policy_learned_from_nothing_that_results_are_reported_on(tmp_path):
-    with tarfile.open(ROOT / "policy" / "cpu-records.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    learned = {workload for workload, _ in Records(tmp_path / "records.sqlite").contents()}
+    learned = {workload for workload, _ in unpack("cpu", tmp_path).records().contents()}
     reported = [*suites.unseen(), *suites.RACE.values(), *suites.suite("all").held_out]
     assert len(learned) > 600 and learned.isdisjoint(map(parse_spec, reported))

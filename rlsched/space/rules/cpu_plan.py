@@ -14,9 +14,7 @@ from rlsched.targets import CpuTarget
 Facts = tuple[tuple[float, ...], ...]
 
 
-class Plan(NamedTuple):
-    """Its `if_` methods describe the plan with one more decision taken."""
-
+class _Decided(NamedTuple):
     stage: Stage
     sizes: Mapping[str, int]  # of the axes longer than 1
     constants: frozenset[str]
@@ -27,6 +25,12 @@ class Plan(NamedTuple):
     caches: Mapping[str, int] = {}
     inner: str = ""  # the axis of the innermost loop over register tiles
     outer: str = ""  # the axis of the outermost loop over cache tiles
+
+
+class Plan(_Decided):
+    """Its `if_` methods describe the plan with one more decision taken."""
+
+    _facts: tuple[Tile, Block] | None = None
 
     def axis(self, name: str) -> Axis:
         return facts.axis(self.stage, name, self.sizes[name], self.constants, self.target.lanes)
@@ -52,7 +56,9 @@ class Plan(NamedTuple):
         return self._loop(name, -(-self.sizes[name] // self.caches[name]), self.sizes, True)
 
     def so_far(self, _: Any = None) -> Facts:
-        return self.tile(self.registers), self.block(self.blocked, self.caches)
+        if self._facts is None:
+            self._facts = self.tile(self.registers), self.block(self.blocked, self.caches)
+        return self._facts
 
     def _loop(self, name: str, trips: int, counts: Mapping[str, int], is_outermost: bool) -> Facts:
         moved, cache = [0, 0], self.target.caches[is_outermost]
