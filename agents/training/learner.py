@@ -1,5 +1,6 @@
 """Learning from timings: fit the cost model, and improve the policy against it. Nothing is measured here."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,9 +14,9 @@ from rlsched.agents.training.rollouts import (
     RESTARTED,
     SAMPLED,
     Actor,
-    Experience,
+    Comparison,
+    Episode,
     Fast,
-    Group,
     Task,
     experience,
 )
@@ -42,6 +43,7 @@ class Learner:
         )
         self._improving = torch.optim.Adam(agent.policy.parameters(), betas=(0.9, 0.99), fused=True)
         self._ranged: dict[Task, int] = {}
+        self._recent = collections.deque[Comparison](maxlen=settings.replay)
 
     @property
     def actor(self) -> Actor:
@@ -55,9 +57,10 @@ class Learner:
         measured, (predicted, _) = timed.log_seconds[order], self.agent.predict_tables([timed.tables[n] for n in order])
         # The model's error for the task as a whole says nothing about one kernel.
         predicted += (offset := np.median(measured - predicted))
+        mean = (measured + predicted) / 2
         return [
-            Fast(timed.records[order[n]].choices, measured[n] - offset, measured[n] - predicted[n])
-            for n in (measured + predicted).argsort(kind="stable")[:_FASTEST]
+            Fast(timed.records[order[n]].choices, mean[n] - offset, mean[n] - predicted[n])
+            for n in mean.argsort(kind="stable")[:_FASTEST]
             if timed.records[order[n]].choices
         ]
 
@@ -69,15 +72,17 @@ class Learner:
         self._fitting.param_groups[0]["lr"] = settings.cost_model_rate * rate
         self._improving.param_groups[0]["lr"] = settings.learning_rate * rate
         figures = {"cost_model/loss": self._fit(data)}
-        groups, actor = [self._group(data, tasks) for _ in range(settings.groups)], self.actor
-        size = -(-len(groups) // (4 * self._cores.workers))
-        jobs = [(actor, groups[start : start + size]) for start in range(0, len(groups), size)]
-        if parts := [own for result in succeeded(self._cores.run_all(experience, jobs)) for own in result]:
-            joined = Experience.joined(parts)
-            losses = ppo.update(self.agent.policy, self._improving, joined, settings)
+        episodes, actor = [self._episode(data, tasks) for _ in range(settings.episodes)], self.actor
+        size = -(-len(episodes) // (4 * self._cores.workers))
+        jobs = [(actor, episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        played = [own for result in succeeded(self._cores.run_all(experience, jobs)) for own in result]
+        self._recent += [comparison for own in played for comparison in own.comparisons]
+        if recent := list(self._recent):  # A workload may have no decision.
+            drawn = self._random.integers(len(recent), size=(settings.policy_steps, settings.batch))
+            losses = ppo.update(self.agent.policy, self._improving, [[recent[n] for n in ns] for ns in drawn], settings)
             figures |= {f"ppo/{name}": figure for name, figure in losses.items()}
-            if len(joined.rewards):
-                figures["ppo/predicted_reward"] = float(joined.rewards.mean())
+        if rewards := [own.reward for own in played if own.reward is not None]:
+            figures["ppo/predicted_reward"] = float(np.mean(rewards))
         return figures
 
     def _fit(self, data: Data) -> float:
@@ -88,10 +93,10 @@ class Learner:
             self._ranged = {task: len(timed.tables) for task, timed in data.items()}
         return fitting.fit(model, self._fitting, list(data.values()), self._random, steps)
 
-    def _group(self, data: Data, tasks: Sequence[Task]) -> Group:
+    def _episode(self, data: Data, tasks: Sequence[Task]) -> Episode:
         random, settings = self._random, self.settings
         imitates, restarts = random.random(2) < (settings.imitation_share, settings.restart_share)
         among = list(data) if imitates or restarts else tasks
         fastest = self.fastest(data.get(task := among[int(random.integers(len(among)))]))
         kind = SAMPLED if not fastest else IMITATED if imitates else RESTARTED if restarts else SAMPLED
-        return Group(task, kind, fastest, int(random.integers(1 << 62)))
+        return Episode(task, kind, fastest, int(random.integers(1 << 62)))

@@ -1,21 +1,28 @@
-"""Rollouts for the policy to learn from, rewarded by the cost model. This runs in the workers, without torch."""
+"""What the policy learns from: along an episode, a few moves of each state, and the reward that each leads to.
 
+Moves are compared from one state and finished in the same way, so a difference in reward is due to the move alone.
+This runs in the workers, without torch.
+"""
+
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlsched.agents.models.inference import Trained
-from rlsched.agents.search.tree import Node, Rollout, follow, restart, sample
+from rlsched.agents.search.tree import Node, Rollout, follow, sample
 from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.ir.collection import without_collection
 from rlsched.ir.workload import Workload
-from rlsched.space import Extensions
+from rlsched.space import Candidate, Extensions
 from rlsched.targets import Target
 
 SAMPLED, RESTARTED, IMITATED = range(3)
+_TEMPERATURE = 2  # The moves to compare are drawn more evenly than the policy would, so that it can change its mind.
+_IMITATED_WITHIN = 0.05  # log seconds. A kernel this much slower than the best is imitated 1/e as often.
 
 
 class Task(NamedTuple):
@@ -37,15 +44,15 @@ class Actor(NamedTuple):
 
 
 class Fast(NamedTuple):
-    """One of a task's fastest kernels. `surprise` is its measured log seconds less the cost model's."""
+    """One of a task's fastest kernels. `surprise` is what its timing adds to the cost model's log seconds."""
 
     choices: Mapping[str, Any]
     log_seconds: float
     surprise: float
 
 
-class Group(NamedTuple):
-    """Rollouts to make. `kind` is SAMPLED, RESTARTED or IMITATED, and `fastest` begins with the best."""
+class Episode(NamedTuple):
+    """One to play. `kind` is SAMPLED, RESTARTED or IMITATED, and `fastest` begins with the best."""
 
     task: Task
     kind: int
@@ -53,79 +60,77 @@ class Group(NamedTuple):
     seed: int
 
 
-class Experience(NamedTuple):
-    """The legal moves of the states that rollouts went through, a row each. A state's rows are together."""
+class Comparison(NamedTuple):
+    """Moves of one state: the row of each, and the log speed that it leads to, less the best one's."""
 
     rows: np.ndarray
-    logits: np.ndarray
-    advantages: np.ndarray  # summed over the rollouts that took the move
-    lengths: np.ndarray  # the rows of each state
-    visits: np.ndarray  # the rollouts through each state
-    rewards: np.ndarray  # the mean of each SAMPLED group, over that of its task's fastest kernel
-
-    @staticmethod
-    def joined(parts: Sequence["Experience"]) -> "Experience":
-        return Experience(*map(np.concatenate, zip(*parts, strict=True)))
+    rewards: np.ndarray
+    shown: np.ndarray  # 1 for a move to imitate
 
 
-def weights_for(rewards: np.ndarray, focus: float, sharpness: float) -> np.ndarray:
-    """Weights with a mean of 1, as exp(b * reward), where b puts them `focus` from uniform in KL or is `sharpness`.
+class Experience(NamedTuple):
+    """`reward` is that of a SAMPLED episode, less that of its task's fastest kernel."""
 
-    A search keeps only its best kernel, so the best rollouts matter and not the mean.
-    """
-    low, high = 0.0, 2 * sharpness
-    for _ in range(12):
-        weights = np.exp(min(sharpness, scale := (low + high) / 2) * (rewards - rewards.max()))
-        weights /= weights.mean()
-        low, high = (scale, high) if np.mean(weights * np.log(weights + 1e-30)) < focus else (low, scale)
-    return weights
+    comparisons: list[Comparison]
+    reward: float | None = None
 
 
-def _rollouts(actor: Actor, group: Group) -> tuple[list[Rollout], np.ndarray, np.ndarray]:
-    """With the reward and the advantage of each."""
-    root, settings, random = actor.root(group.task), actor.settings, np.random.default_rng(group.seed)
-    if group.kind == IMITATED:
-        rewards = -np.array([own.log_seconds for own in group.fastest])
-        weights = weights_for(rewards, settings.focus, settings.sharpness) * settings.rollouts / len(rewards) / 2
-        return [follow(root, own.choices) for own in group.fastest], rewards, weights
-    if group.kind == RESTARTED:
-        root = restart(root, group.fastest[int(random.integers(min(3, len(group.fastest))))].choices, random)
-    rollouts = [sample(root, random) for _ in range(settings.rollouts)]
-    analyses = [analysis_of(own.candidate, group.task.target) for own in rollouts]
+def _rewards(actor: Actor, episode: Episode, candidates: Sequence[Candidate]) -> np.ndarray:
+    analyses, settings = [analysis_of(own, episode.task.target) for own in candidates], actor.settings
     mean, spread = actor.agent.predict(analyses)
-    rewards = -mean - settings.pessimism * spread
-    for n, rollout in enumerate(rollouts):  # A real timing overrides the model.
-        choices = rollout.candidate.choices
-        rewards[n] = next((-mean[n] - own.surprise for own in group.fastest if own.choices == choices), rewards[n])
-    costs = settings.code_cost * np.array([analysis.statements for analysis in analyses])
-    return rollouts, rewards, weights_for(rewards - costs, settings.focus, settings.sharpness) - 1
+    doubts = settings.pessimism * spread
+    for n, choices in enumerate([own.choices for own in candidates] if episode.fastest else ()):
+        doubts[n] = next((own.surprise for own in episode.fastest if own.choices == choices), doubts[n])
+    return -mean - doubts - settings.code_cost * np.array([analysis.statements for analysis in analyses])
 
 
-def _experience(actor: Actor, group: Group) -> Experience | None:
-    rollouts, rewards, advantages = _rollouts(actor, group)
-    taken: dict[Node, list[tuple[int, float]]] = {}
-    for rollout, advantage in zip(rollouts, advantages, strict=True):
-        for node, number in rollout.steps:
-            taken.setdefault(node, []).append((number, advantage))
-    states = []
-    for node, moves in taken.items():
-        summed, legal = np.zeros(len(node.moves), np.float32), np.ones(len(node.moves), bool)
-        for number, advantage in moves:
-            summed[number] += advantage
-        legal[list(node.masked)] = False
-        columns = node.rows, node.logits, summed
-        states.append([column[legal] for column in columns] if node.masked else columns)
-    if not states:
-        return None
-    rows, logits, summed = map(np.concatenate, zip(*states, strict=True))
-    best = group.fastest[0].log_seconds - group.fastest[0].surprise if group.fastest else np.nan
-    reward = np.array([rewards.mean() + best] if group.kind == SAMPLED and group.fastest else [])
-    lengths, visits = np.array([len(own[0]) for own in states]), np.array(list(map(len, taken.values())), np.float32)
-    return Experience(rows, logits, summed, lengths, visits, reward)
+def _imitated(root: Node, fastest: Sequence[Fast], random: np.random.Generator) -> Experience:
+    scores = [-own.log_seconds / _IMITATED_WITHIN for own in fastest] + random.gumbel(size=len(fastest))
+    comparisons = []
+    for node, taken in follow(root, fastest[scores.argmax()].choices).steps:
+        shown = (np.arange(len(node.moves)) == taken).astype(np.float32)
+        comparisons.append(Comparison(node.rows, 0 * shown, shown))
+    return Experience(comparisons)
+
+
+def _endings(
+    path: Rollout, step: int, is_restart: bool, count: int, random: np.random.Generator
+) -> dict[int, list[Candidate]]:
+    """By their numbers, some moves at a step of the path, and where the policy's likeliest moves lead from each.
+
+    A restart's own move may also end as it did before, so a fast kernel counts before the policy can make it.
+    """
+    node, taken = path.steps[step]
+    drawn = np.argsort(-node.logits / _TEMPERATURE - random.gumbel(size=len(node.moves))).tolist()
+    legal = filter(node.is_legal, dict.fromkeys([taken] * is_restart + drawn))
+    endings = {number: [sample(node.child(number), random, 0).candidate] for number in itertools.islice(legal, count)}
+    if is_restart:
+        endings[taken].append(path.candidate)
+    return endings
+
+
+def _experience(actor: Actor, episode: Episode) -> Experience:
+    (task, kind, fastest, seed), settings = episode, actor.settings
+    root, random = actor.root(task), np.random.default_rng(seed)
+    if kind == IMITATED:
+        return _imitated(root, fastest, random)
+    is_restart = kind == RESTARTED
+    path = follow(root, fastest[random.integers(min(3, len(fastest)))].choices) if is_restart else sample(root, random)
+    steps = random.permutation(len(path.steps))[: settings.states]
+    endings = [_endings(path, step, is_restart, settings.moves, random) for step in steps]
+    candidates = list(dict.fromkeys([path.candidate, *(c for own in endings for ends in own.values() for c in ends)]))
+    reward_of = dict(zip(candidates, _rewards(actor, episode, candidates), strict=True))
+    comparisons = []
+    for step, own in zip(steps, endings, strict=True):
+        rewards = np.array([max(map(reward_of.__getitem__, ends)) for ends in own.values()], np.float32)
+        if len(rewards) > 1:
+            comparisons.append(Comparison(path.steps[step][0].rows[[*own]], rewards - rewards.max(), 0 * rewards))
+    is_reported = fastest and not is_restart
+    return Experience(comparisons, reward_of[path.candidate] + fastest[0].log_seconds if is_reported else None)
 
 
 @without_collection()
-def experience(_: object, request: tuple[Actor, Sequence[Group]]) -> list[Experience]:
-    """A job for `Cores`. A group whose workload has no decision gives nothing."""
-    actor, groups = request
-    return [own for group in groups if (own := _experience(actor, group))]
+def experience(_: object, request: tuple[Actor, Sequence[Episode]]) -> list[Experience]:
+    """A job for `Cores`."""
+    actor, episodes = request
+    return [_experience(actor, episode) for episode in episodes]

@@ -13,7 +13,7 @@ MODES = ("guided", "free")
 
 @dataclass(frozen=True)
 class Settings:
-    """A rollout is one episode of the policy, and a group is several of one workload."""
+    """A comparison is a few moves of one state, each with the reward that it leads to."""
 
     # Collecting
     visit_kernels: int = 40  # the most new kernels that one visit to a workload times
@@ -31,16 +31,17 @@ class Settings:
     code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build
     # The policy
     policy_width: int = 128
-    learning_rate: float = 2e-3  # it falls to a tenth over the run
-    groups: int = 16  # in one update
-    rollouts: int = 12  # in one group
-    restart_share: float = 0.5  # of groups and timed rollouts, those that begin part of the way to a fast kernel
-    imitation_share: float = 0.0  # of groups, those that imitate a workload's fastest kernels; 1 is imitation alone
-    focus: float = math.log(2)  # the KL divergence from uniform of the weights that a group's best rollouts get
-    sharpness: float = 30.0  # the most that those weights' logarithms grow with log speed, so that noise is ignored
-    entropy_weight: float = 0.02
+    learning_rate: float = 3e-3  # it falls to a tenth over the run
+    episodes: int = 8  # in one update
+    states: int = 16  # the most comparisons in one episode
+    moves: int = 3  # in one comparison
+    restart_share: float = 0.5  # of episodes and timed rollouts, those that go the way to a fast kernel
+    imitation_share: float = 0.0  # of episodes, those that imitate a workload's fastest kernels; 1 is imitation alone
+    replay: int = 3000  # the latest comparisons, which batches are drawn from
+    batch: int = 256  # comparisons
+    policy_steps: int = 10  # gradient steps in one update
+    entropy_weight: float = 0.015  # a move that loses this much log speed is 1/e as likely
     clip: float = 0.3  # PPO's limit on the ratio of new to old probabilities
-    epochs: int = 3  # gradient steps on each update's rollouts
     fine_tuning: float = 0.3  # a run that starts from trained weights has both learning rates multiplied by this
     updates: int = 0  # a budget of updates, in place of the minutes; 0 for none
 
@@ -57,14 +58,16 @@ class Settings:
     @staticmethod
     def default(mode: str) -> "Settings":
         """A free rollout has some twenty times the moves to score, so an update has fewer."""
-        return Settings(groups=6, rollouts=10, fit_steps=16) if mode == "free" else Settings()
+        return Settings(episodes=4, states=4, moves=5, fit_steps=16) if mode == "free" else Settings()
 
 
 _SHARES = ("explore", "ranked_share", "restart_share", "imitation_share")
-_LEAST = {"rollouts": 2, "cost_model_members": 2, "visit_kernels": 2}
-_LEAST |= dict.fromkeys(("cost_model_width", "policy_width", "groups", "epochs"), 1)
+_LEAST = {"moves": 2, "cost_model_members": 2, "visit_kernels": 2}
+_LEAST |= dict.fromkeys(
+    ("cost_model_width", "policy_width", "episodes", "states", "replay", "batch", "policy_steps"), 1
+)
 _MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}
-_MOST |= dict.fromkeys(("rollouts", "groups", "visit_kernels"), 4096)
+_MOST |= dict.fromkeys(("episodes", "batch", "policy_steps", "visit_kernels"), 4096)
 
 
 def _checked(name: str, kind: type, value: Any) -> Any:

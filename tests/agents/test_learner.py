@@ -16,7 +16,7 @@ from rlsched.agents.training import ppo
 from rlsched.agents.training.data import Timed
 from rlsched.agents.training.held_out import ranking_quality
 from rlsched.agents.training.learner import Learner
-from rlsched.agents.training.rollouts import Experience, Task, weights_for
+from rlsched.agents.training.rollouts import RESTARTED, Comparison, Episode, Fast, Task, experience
 from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import analysis_of
 from rlsched.measure.batches import Setup
@@ -79,7 +79,7 @@ def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedul
 
 
 def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(cores):
-    agent = learn(new_learner(cores, groups=1, fit_steps=200), random_timings(), 2)
+    agent = learn(new_learner(cores, episodes=1, fit_steps=200), random_timings(), 2)
     analyses = [analysis_of(candidate, TARGET) for candidate in drawn(UNSEEN[0], 60)[1]]
     truth, (predicted, spread) = np.array([*map(hidden_truth, analyses)]), agent.predict(analyses)
     assert np.std(predicted - truth) < 0.7 * np.std([own.log_seconds for own in analyses] - truth)
@@ -88,7 +88,7 @@ def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(c
 
 def test_imitation_alone_reproduces_the_only_kernel_that_it_was_shown(cores):
     (_, (teacher,)), task = drawn(SEEN[0], 1), Task(parse_spec(SEEN[0]), TARGET)
-    learner, random = new_learner(cores, imitation_share=1, groups=1, fit_steps=0), np.random.default_rng(0)
+    learner, random = new_learner(cores, imitation_share=1, episodes=1, fit_steps=0), np.random.default_rng(0)
     assert sample(learner.actor.root(task), random, 0).candidate.schedule != teacher.schedule
     learn(learner, {task: timed([teacher], TARGET)}, 100)
     assert sample(learner.actor.root(task), random, 0).candidate.schedule == teacher.schedule
@@ -120,23 +120,21 @@ def test_numpy_applies_the_weights_as_torch_does(cores):
             np.testing.assert_allclose(node.logits, agent.policy(torch.from_numpy(node.rows)), atol=1e-3, rtol=1e-3)
 
 
-def test_a_groups_weights_favour_its_best_by_the_focus_and_ignore_noise():
-    rewards = np.array([0.3, -1.0, 2.0, 0.3, 0.9, 1.7])
-    weights = weights_for(rewards, math.log(2), 30)
-    assert weights.mean() == pytest.approx(1) and np.array_equal(weights.argsort(), rewards.argsort())
-    assert np.mean(weights * np.log(weights)) == pytest.approx(math.log(2), abs=0.01)
-    np.testing.assert_allclose(weights_for(rewards + 5, math.log(2), 30), weights)
-    np.testing.assert_allclose(weights_for(rewards / 10_000, math.log(2), 30), 1, atol=0.01)
+def test_a_restart_credits_each_move_of_a_kernel_that_was_timed_faster_than_predicted(cores):
+    (_, (fast,)), task = drawn(SEEN[0], 1), Task(parse_spec(SEEN[0]), TARGET)
+    episode = Episode(task, RESTARTED, [Fast(fast.choices, -20, -10)], 0)
+    ((comparisons, _),) = experience(None, (new_learner(cores, states=99).actor, [episode]))
+    assert len(comparisons) == len(fast.decisions)
+    assert all(own.rewards[0] == 0 and (own.rewards[1:] < -9).all() for own in comparisons)
 
 
 def test_the_clip_stops_an_update_from_going_far():
     def moved(clip):
         policy = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False), torch.nn.Flatten(0))
         torch.nn.init.zeros_(policy[0].weight)
-        rows, zeros, advantages = np.eye(2, dtype=np.float32), np.zeros(2, np.float32), np.float32([1, -1])
-        experience = Experience(rows, zeros, advantages, np.array([2]), np.float32([2]), zeros)
-        settings = Settings(clip=clip, epochs=200, entropy_weight=0)
-        ppo.update(policy, torch.optim.SGD(policy.parameters(), 0.05), experience, settings)
+        rows, rewards = np.eye(2, dtype=np.float32), np.float32([0, -1])
+        batches = [[Comparison(rows, rewards, 0 * rewards)]] * 200
+        ppo.update(policy, torch.optim.SGD(policy.parameters(), 0.2), batches, Settings(clip=clip, entropy_weight=0))
         return policy(torch.from_numpy(rows)).softmax(0)[0].item()
 
     assert moved(0.2) == pytest.approx(0.6, abs=0.02) and moved(5) > 0.9

@@ -52,7 +52,7 @@ def test_every_setting_is_in_the_hparams_tab_and_in_the_manual(run):
     shown = HParamsPluginData.FromString(content).session_start_info.hparams
     manual = (ROOT / "docs/training.md").read_text()
     for name, value in dataclasses.asdict(Settings()).items():
-        assert shown[name].number_value == value and f"| `{name}` | {value:.3g} |" in manual
+        assert shown[name].number_value == value and f"| `{name}` | {value:g} |" in manual
 
 
 def test_a_runs_dataset_has_its_timings(run):
@@ -267,7 +267,7 @@ def test_an_interrupted_run_keeps_its_records_and_resumes(tmp_path):
         ({"mode": "free", "start_from": "shipped"}, "give --start-from random"),
         ({"seed": -1}, "0 or more"),
         ({"settings": {"learning_rat": 1}}, "did you mean 'learning_rate'"),
-        ({"settings": {"groups": 2.5}}, "a whole number from 1 to"),
+        ({"settings": {"episodes": 2.5}}, "a whole number from 1 to"),
         ({"settings": {"explore": "lots"}}, "a number from 0 to 1"),
         ({"settings": {"clip": float("nan")}}, "a number of 0 or more"),
         ({"settings": {"policy_width": 8}}, "give --start-from random"),
