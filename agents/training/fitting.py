@@ -10,7 +10,7 @@ from rlsched.agents.models.forward import Nests
 from rlsched.agents.models.networks import TORCH, CostModel
 from rlsched.agents.training.data import Timed
 
-_TASKS_PER_STEP, _KERNELS_PER_TASK = 16, 16
+_TASKS_PER_STEP, _KERNELS_PER_TASK = 32, 8
 _NOISE = 0.1  # Errors in log seconds beyond this count linearly, so that a disturbed timing does little harm.
 
 

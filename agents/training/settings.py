@@ -22,10 +22,10 @@ class Settings:
     ranked_share: float = 0.4  # of a visit's kernels, those that the cost model picks from a larger sample
     max_timings: int = 0  # collecting stops once the run has this many; 0 for no limit
     # The cost model
-    cost_model_width: int = 128
-    cost_model_members: int = 3
+    cost_model_width: int = 64
+    cost_model_members: int = 5
     cost_model_rate: float = 3e-3
-    cost_model_decay: float = 0.1  # AdamW's weight decay
+    cost_model_decay: float = 0.3  # AdamW's weight decay
     fit_steps: int = 8  # of the cost model, for each update of the policy
     pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
     code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build

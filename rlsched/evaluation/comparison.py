@@ -60,7 +60,7 @@ def imitator(run: Run) -> Agent:
     settings = dataclasses.replace(run.settings, imitation_share=1, fit_steps=0)
     with contextlib.closing(run.records()) as records, contextlib.closing(Cores(Setup())) as cores, one_thread():
         data, learner = analysed(run.data(records), cores), Learner(fresh, settings, Extensions(), cores, [run.seed], 1)
-        for update in range(updates := _IMITATION_EPOCHS * len(data) // settings.groups):
+        for update in range(updates := _IMITATION_EPOCHS * len(data) // settings.episodes):
             learner.update(data, list(data), update / updates)
     return fresh
 
