@@ -50,7 +50,8 @@ def log_times(spec: str, methods: Mapping[str, Sequence[Finder]]) -> dict[str, f
     session = Session(workload := parse_spec(spec), TARGET, None)
     schedules = {name: [find(Session(workload, TARGET, None)) for find in own] for name, own in methods.items()}
     kernels = {schedule: session.checked(schedule) for own in schedules.values() for schedule in dict.fromkeys(own)}
-    times = [session.runner.compare(list(kernels.values()), workload, TARGET) for _ in range(TIMINGS)]
+    is_brief = "plain" in methods  # Plain loops take long, and the ratio is far beyond the noise.
+    times = [session.runner.compare(list(kernels.values()), workload, TARGET, is_brief) for _ in range(TIMINGS)]
     logs = dict(zip(kernels, np.log(times).mean(0), strict=True))
     return {name: float(np.mean([logs[schedule] for schedule in own])) for name, own in schedules.items()}
 
@@ -117,8 +118,8 @@ def main() -> None:
     parser.add_argument("--workloads", type=int, default=36, help="of the test set, which goes round the families")
     parser.add_argument("--suite", default="all")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--timings", type=int, default=6000)
-    parser.add_argument("--updates", type=int, default=300)
+    parser.add_argument("--timings", type=int, default=2500)
+    parser.add_argument("--updates", type=int, default=120)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     if options.what == "ablate":

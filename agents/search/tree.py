@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlsched.envs.observation import policy_rows
-from rlsched.envs.state import STOP, Move, State
+from rlsched.envs.state import PRIMITIVE, STOP, Move, State
+from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 from rlsched.space.decisions import nearest
 
@@ -18,10 +19,20 @@ MOST_PRIMITIVES = 12  # in one rollout of free mode
 
 
 class Node:
-    """A state and its moves. Stop is among them only in free mode: elsewhere some options give the same schedule."""
+    """A state and its moves. Stop is among them only in free mode: elsewhere some options give the same schedule.
 
-    def __init__(self, state: State, score: Callable[[Node], np.ndarray], is_stopped: bool = False) -> None:
+    A primitive that leads back to a schedule on the way here is left out, or the likeliest moves could go in circles.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        score: Callable[[Node], np.ndarray],
+        is_stopped: bool = False,
+        earlier: tuple[Schedule, ...] = (),
+    ) -> None:
         self.state, self._score = state, score
+        self._visited = (*earlier, state.candidate.schedule) if state.is_free else ()
         self.is_final = (
             is_stopped or len(state.path.decisions) >= MOST_PRIMITIVES if state.is_free else state.is_complete
         )
@@ -41,14 +52,15 @@ class Node:
         return self._score(self)
 
     def is_legal(self, number: int) -> bool:
-        if not self.moves[number].is_legal:
+        if not (move := self.moves[number]).is_legal:
             self.masked.add(number)
-        return number not in self.masked
+            return False
+        return move.kind != PRIMITIVE or move.result.schedule not in self._visited
 
     def child(self, number: int) -> Node:
         if number not in self._children:
             move = self.moves[number]
-            self._children[number] = Node(self.state.after(move), self._score, move.kind == STOP)
+            self._children[number] = Node(self.state.after(move), self._score, move.kind == STOP, self._visited)
         return self._children[number]
 
     def draw(self, random: np.random.Generator, temperature: float) -> int:

@@ -81,7 +81,10 @@ def _rewards(actor: Actor, episode: Episode, candidates: Sequence[Candidate]) ->
     doubts = settings.pessimism * spread
     for n, choices in enumerate([own.choices for own in candidates] if episode.fastest else ()):
         doubts[n] = next((own.surprise for own in episode.fastest if own.choices == choices), doubts[n])
-    return -mean - doubts - settings.code_cost * np.array([analysis.statements for analysis in analyses])
+    costs = settings.code_cost * np.array([analysis.statements for analysis in analyses])
+    if actor.agent.is_free:
+        costs += settings.primitive_cost * np.array([len(own.decisions) for own in candidates])
+    return -mean - doubts - costs
 
 
 def _imitated(root: Node, fastest: Sequence[Fast], random: np.random.Generator) -> Experience:
@@ -98,12 +101,16 @@ def _endings(
 ) -> dict[int, list[Candidate]]:
     """By their numbers, some moves at a step of the path, and where the policy's likeliest moves lead from each.
 
-    A restart's own move may also end as it did before, so a fast kernel counts before the policy can make it.
+    A restart's own move may also end as it did before, and a primitive may be the last. So a fast kernel counts
+    before the policy can make it.
     """
     node, taken = path.steps[step]
     drawn = np.argsort(-node.logits / _TEMPERATURE - random.gumbel(size=len(node.moves))).tolist()
-    legal = filter(node.is_legal, dict.fromkeys([taken] * is_restart + drawn))
+    # Among so many primitives, stop would seldom be drawn.
+    legal = filter(node.is_legal, dict.fromkeys([taken] * is_restart + [0] * node.state.is_free + drawn))
     endings = {number: [sample(node.child(number), random, 0).candidate] for number in itertools.islice(legal, count)}
+    for number in endings if node.state.is_free else ():
+        endings[number].append(node.moves[number].result)
     if is_restart:
         endings[taken].append(path.candidate)
     return endings

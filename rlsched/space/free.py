@@ -95,8 +95,9 @@ def _on_loops(nest: Nest, target: Target) -> Iterator[Offer]:
             yield Offer(("decompose_reduction", stage, name), Topic.OTHER, depth)
         if loop.extent == 1:
             continue
-        yield Offer(("vectorize", stage, name), Topic.VECTOR_AXIS, depth, loop.extent)
-        for unrolling in (None, 2, 4):
+        if not inner:
+            yield Offer(("vectorize", stage, name), Topic.VECTOR_AXIS, depth, loop.extent)
+        for unrolling in (None, 2, 4) if loop.kind is SERIAL else ():
             if (unrolling or 0) < loop.extent:
                 yield Offer(("unroll", stage, name, unrolling), Topic.UNROLL, depth, unrolling or loop.extent)
         if target.kind == "cpu":
