@@ -75,8 +75,8 @@ class Collector:
     def _requests(self, tasks: Sequence[Task], deadline: float, random: np.random.Generator) -> Iterator[Visit]:
         """With fewer workloads than workers, several visit one workload at once."""
         actor, settings = self._learner.actor, self._learner.settings
-        small = _SMALL[tasks[0].target.kind] / (8 if actor.agent.is_free else 1)  # Plain loops are slow.
-        costs = np.array([1 + task.workload.points / small for task in tasks]) ** 0.5
+        sizes = np.array([task.workload.points for task in tasks]) / _SMALL[tasks[0].target.kind]
+        costs = 1 + 16 * sizes if actor.agent.is_free else np.sqrt(1 + sizes)  # Plain loops are slow.
         seconds = min(settings.visit_seconds, max(0.1, deadline - time.monotonic()))
         while not self.is_done:
             turns = costs * [self._visits[task] + 0.5 for task in tasks]

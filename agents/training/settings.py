@@ -29,7 +29,7 @@ class Settings:
     fit_steps: int = 8  # of the cost model, for each update of the policy
     pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
     code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build
-    primitive_cost: float = 0.03  # and in free mode by this much for each primitive, so that the policy stops
+    primitive_cost: float = 0.15  # and in free mode by this much for each primitive, so that the policy stops
     # The policy
     policy_width: int = 128
     learning_rate: float = 3e-3  # it falls to a tenth over the run
@@ -60,7 +60,7 @@ class Settings:
     def default(mode: str) -> "Settings":
         """A free state has some twenty times the moves, and their rewards are several times as far apart."""
         return (
-            Settings(episodes=4, states=3, moves=8, entropy_weight=0.08, fit_steps=12) if mode == "free" else Settings()
+            Settings(episodes=4, states=3, moves=8, entropy_weight=0.06, fit_steps=12) if mode == "free" else Settings()
         )
 
 

@@ -118,8 +118,10 @@ def features(e: Counts) -> CpuFeatures:
     panel, block = (e.footprints[min(own, len(e.footprints) - 1)] for own in (depth, depth + 1))
     main = next((n for n, read in enumerate(reads) if vector in read.strides), len(reads))
     other = next((n for n, read in enumerate(reads) if vector not in read.strides), len(reads))
-    read_stride, read_neighbours = _spread(uses.reads, along, tile.extents)
-    write_stride, write_neighbours = _spread([uses.write], along, tile.extents)
+    # Without a vector loop, the strides that matter are the innermost loop's.
+    fastest = vector or e.footprints[min(1, len(e.footprints) - 1)].axis
+    read_stride, read_neighbours = _spread(uses.reads, fastest, tile.extents)
+    write_stride, write_neighbours = _spread([uses.write], fastest, tile.extents)
     windowed = {axis for read in uses.reads for dim in read.dims if len(dim) > 1 for axis, _ in dim}
     across = {axis: count for axis, count in tile.extents.items() if axis != vector}
     rows = [count for count in across.values() if count > 1]
