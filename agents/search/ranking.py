@@ -58,10 +58,13 @@ class Correction:
 
 
 class Pool:
-    """The valid candidates that one search has come across and not measured."""
+    """The valid candidates that one search has come across and not measured.
+
+    `guide` is the one that it was given, or the analytic prior while the timings show that a learned one misleads.
+    """
 
     def __init__(self, guide: Guide) -> None:
-        self.guide = guide
+        self.guide = self._given = guide
         self.fresh: dict[Schedule, Candidate] = {}
         self._analyses: dict[str, Analysis] = {}
 
@@ -70,6 +73,7 @@ class Pool:
         if session is not getattr(self, "_session", None):
             self._session, self.fresh, self._analyses = session, {}, {}
         self.fresh = {schedule: c for schedule, c in self.fresh.items() if not session.known(schedule)}
+        self.guide = Guide() if self._given.lean and self._is_misled() else self._given
 
     def add(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
@@ -77,14 +81,27 @@ class Pool:
             if not candidate.reason and schedule not in self.fresh and not self._session.known(schedule):
                 self.fresh[schedule] = candidate
 
-    def _correction(self, candidates: Sequence[Candidate]) -> tuple[Correction, int]:
+    def _measured(self) -> tuple[list[Analysis], np.ndarray]:
+        """The session's fastest kernels, and their log seconds."""
         session = self._session
         ranked = session.ranked()[:_MOST_MEASURED]
         for record in ranked:
             if record.code not in self._analyses:
                 self._analyses[record.code] = Analysis(replay(session.workload, record.trace), session.target)
-        analyses = [self._analyses[r.code] for r in ranked] + [analysis_of(c, session.target) for c in candidates]
-        return Correction(self.guide, analyses, np.log([r.latency or 1 for r in ranked]).tolist()), len(ranked)
+        return [self._analyses[record.code] for record in ranked], np.log([record.latency or 1 for record in ranked])
+
+    def _correction(self, candidates: Sequence[Candidate]) -> tuple[Correction, int]:
+        analyses, log_seconds = self._measured()
+        analyses += [analysis_of(candidate, self._session.target) for candidate in candidates]
+        return Correction(self.guide, analyses, log_seconds.tolist()), len(log_seconds)
+
+    def _is_misled(self) -> bool:
+        """Whether the timings are far from the guide's predictions, and clearly nearer to the analytic prior's."""
+        analyses, log_seconds = self._measured()
+        if len(analyses) < 2:
+            return False
+        own, priors = (np.std(guide.predict(analyses)[0] - log_seconds) for guide in (self._given, Guide()))
+        return bool(own > max(2 * self._given.error, 1.5 * priors))
 
     def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
         """Log seconds."""

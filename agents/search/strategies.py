@@ -74,8 +74,8 @@ class GuidedSearch:
 
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
-        space, pool, guide, root = start.space, self._pool, self.guide, _root(self.guide, start)
-        pool.follow(session)
+        (pool := self._pool).follow(session)
+        space, root = start.space, _root(guide := pool.guide, start)
         # The prior completes every option, so a sample costs it about the square of the decisions.
         share = min(1, _USUAL_DECISIONS / max(1, len(space.default.decisions))) ** (2 if type(guide) is Guide else 1)
         budget = max(2, round(min(self._samples, _SAMPLES_EACH * count) * share))

@@ -90,7 +90,7 @@ def _rewards(actor: Actor, episode: Episode, candidates: Sequence[Candidate]) ->
 def _imitated(root: Node, fastest: Sequence[Fast], random: np.random.Generator) -> Experience:
     scores = [-own.log_seconds / _IMITATED_WITHIN for own in fastest] + random.gumbel(size=len(fastest))
     comparisons = []
-    for node, taken in follow(root, fastest[scores.argmax()].choices).steps:
+    for node, taken in follow(root, fastest[int(scores.argmax())].choices).steps:
         shown = (np.arange(len(node.moves)) == taken).astype(np.float32)
         comparisons.append(Comparison(node.rows, 0 * shown, shown))
     return Experience(comparisons)
@@ -122,7 +122,10 @@ def _experience(actor: Actor, episode: Episode) -> Experience:
     if kind == IMITATED:
         return _imitated(root, fastest, random)
     is_restart = kind == RESTARTED
-    path = follow(root, fastest[random.integers(min(3, len(fastest)))].choices) if is_restart else sample(root, random)
+    if is_restart:
+        path = follow(root, fastest[int(random.integers(min(3, len(fastest))))].choices)
+    else:
+        path = sample(root, random)
     steps = random.permutation(len(path.steps))[: settings.states]
     endings = [_endings(path, step, is_restart, settings.moves, random) for step in steps]
     candidates = list(dict.fromkeys([path.candidate, *(c for own in endings for ends in own.values() for c in ends)]))

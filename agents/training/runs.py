@@ -27,7 +27,7 @@ from rlsched.targets import CpuTarget, CudaTarget, Target
 FORMAT = "rlsched training run"
 FORMAT_VERSION = 2
 # Missing weights are learned again with an update for this many timings, within these limits.
-_TIMINGS_PER_UPDATE, _FEWEST_UPDATES, _MOST_UPDATES = 100, 2, 100
+_TIMINGS_PER_UPDATE, _FEWEST_UPDATES, _MOST_UPDATES = 100, 8, 100
 
 
 @dataclass

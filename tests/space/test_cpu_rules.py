@@ -39,7 +39,7 @@ def test_the_verifier_accepts_whatever_is_chosen(isa, threads):
 @pytest.mark.parametrize(
     ("spec", "detail"),
     [
-        (CONVOLUTION, "inline"),
+        ("softmax:m=512,n=512", "inline"),
         ("linear_relu:m=64,n=256,k=256", "epilogue"),
         (CONVOLUTION, "innermost"),
         ("matmul:m=1024,n=1024,k=256", "outermost"),
