@@ -17,12 +17,13 @@ _METRICS = ("held_out/greedy_share", "cost_model/held_out_top1_regret", "measure
 class Board:
     """The step is seconds of training."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, learning: float) -> None:
         self._run = run
         chosen = {
             "mode": run.mode,
             "seed": run.seed,
             "from_random": run.from_random,
+            "learning": learning,
             **dataclasses.asdict(run.settings),
         }
         with self._explained():

@@ -1,6 +1,7 @@
 """Collecting timings: handing visits to the workers, and storing what comes back."""
 
 import collections
+import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from rlsched.agents.training.rollouts import Task
 from rlsched.agents.training.visits import Result, Visit
 from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
+from rlsched.errors import Error
 from rlsched.measure import retiming
 from rlsched.measure.cores import Cores
 from rlsched.measure.locks import sharing_the_cpu
@@ -27,6 +29,7 @@ Sessions = Callable[[Task, Records | None], Session]
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")]
 _FAILURE_KINDS += ["wrong result", "stalled"]
 _SMALL = {"cpu": 3e7, "cuda": 3e9}  # points, beyond which a workload's kernels take longer to time than to build
+_HOPELESS_AFTER = 8  # Training gives up after this many timeouts if no kernel has worked.
 
 
 class Collector:
@@ -39,6 +42,8 @@ class Collector:
         self._learner, self._cores, self._sessions = learner, cores, sessions
         self._visits = collections.Counter({task: -(-len(own.records) // 32) for task, own in data.items()})
         self._artifacts: dict[Task, dict[str, Artifact]] = {}
+        self._failed: dict[Task, set[str]] = {}
+        self.no_kernel: Error | None = None  # why, while none has worked
         self.timings = sum(len(own.records) for own in data.values())
 
     @property
@@ -85,9 +90,18 @@ class Collector:
             earlier = timed.records if (timed := self._data.get(task)) else []
             again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in _to_time_again(earlier)]
             fastest, known = [own.choices for own in self._learner.fastest(timed)], {own.code for own in earlier}
-            yield Visit(actor, task, fastest, again, known, seconds, int(random.integers(1 << 62)))
+            yield Visit(
+                actor, task, fastest, again, known, seconds, int(random.integers(1 << 62)), self._failed_of(task)
+            )
             if time.monotonic() > deadline - seconds / 3:
                 return
+
+    def _failed_of(self, task: Task) -> set[str]:
+        """No kernel is tried twice: each failure costs a worker, and a visit's kernels measured one at a time."""
+        if task not in self._failed:
+            stored = self._records.find(task.workload, self._sessions(task, None).setting)
+            self._failed[task] = {json.dumps(record.trace) for record in stored if record.failure}
+        return self._failed[task]
 
     def _one_at_a_time(self, request: Visit, failures: collections.Counter[str]) -> Result:
         """Measure a visit's kernels with a build and a run of their own, which tells which of them fail."""
@@ -95,8 +109,14 @@ class Collector:
         schedules, candidates = list(proposals), proposals.made
         pairs = [(schedule, own.choices) for schedule, own in zip(schedules, candidates, strict=True)]
         session.measure(pairs, time.monotonic() + request.seconds)
+        for schedule in schedules:
+            if (record := session.known(schedule)) and record.failure and not record.failure.was_killed:
+                self._failed[request.task].add(json.dumps(schedule.trace))
         if not (session.ranked() or self._data):
-            raise session.no_kernel()
+            self.no_kernel = session.no_kernel()
+            # After a timeout the other kernels were not tried, and a later visit may find a faster one.
+            if all(map(session.known, schedules)) or sum(map(len, self._failed.values())) >= _HOPELESS_AFTER:
+                raise self.no_kernel
         failures += session.failures()
         lasting = [own for own in session.trials.values() if own.failure and not own.failure.may_pass]
         lasting = [own for own in lasting if own.code not in request.known]

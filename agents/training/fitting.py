@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from rlsched.agents.models.forward import Nests
 from rlsched.agents.models.networks import TORCH, CostModel
 from rlsched.agents.training.data import Timed
-
-_TASKS_PER_STEP, _KERNELS_PER_TASK = 32, 8
-_NOISE = 0.1  # Errors in log seconds beyond this count linearly, so that a disturbed timing does little harm.
+from rlsched.agents.training.settings import Settings
 
 
 def widen_range(model: CostModel, tables: Sequence[np.ndarray]) -> None:
@@ -19,31 +17,36 @@ def widen_range(model: CostModel, tables: Sequence[np.ndarray]) -> None:
     model.seen.copy_(torch.stack(features.aminmax(dim=0)))
 
 
-def _loss(predicted: Tensor, measured: Tensor, task: Tensor) -> Tensor:
+def _loss(predicted: Tensor, measured: Tensor, task: Tensor, outlier: float) -> Tensor:
     """Mostly of the errors within each task, which is all that ranking needs. The machine's speed drifts besides."""
     errors, tasks = (predicted - measured).T, int(task[-1]) + 1
     shared = TORCH.sum_by(errors, task, tasks) / torch.bincount(task)[:, None]
     within = errors - shared.index_select(0, task)
     huber = nn.functional.smooth_l1_loss
-    return huber(within, 0 * errors, beta=_NOISE) + 0.1 * huber(shared, torch.zeros_like(shared), beta=0.5)
+    return huber(within, 0 * errors, beta=outlier) + 0.1 * huber(shared, torch.zeros_like(shared), beta=0.5)
 
 
 def fit(
-    model: CostModel, optimizer: torch.optim.Optimizer, data: Sequence[Timed], random: np.random.Generator, steps: int
+    model: CostModel,
+    optimizer: torch.optim.Optimizer,
+    data: Sequence[Timed],
+    random: np.random.Generator,
+    steps: int,
+    settings: Settings,
 ) -> float:
     """Returns the mean loss. Fast kernels are drawn most, as the differences among slow ones hardly matter."""
     losses, sizes = [], np.sqrt([len(timed.records) for timed in data])
     for _ in range(steps):
         tables, times = [], []
-        for n in random.choice(len(data), _TASKS_PER_STEP, p=sizes / sizes.sum()):
+        for n in random.choice(len(data), settings.fit_workloads, p=sizes / sizes.sum()):
             own = data[n].log_seconds
             scores = np.maximum(own.min() - own, -1.5) * 1.5 + random.gumbel(size=len(own))
-            times.append(own[drawn := scores.argsort()[-_KERNELS_PER_TASK:]])
+            times.append(own[drawn := scores.argsort()[-settings.fit_kernels :]])
             tables += [data[n].tables[k] for k in drawn]
         table, owner, count = Nests.of(tables)
         task = torch.repeat_interleave(torch.tensor(list(map(len, times))))
         predicted = model(Nests(torch.from_numpy(table), torch.from_numpy(owner), count))
-        loss = _loss(predicted, torch.from_numpy(np.concatenate(times)).float(), task)
+        loss = _loss(predicted, torch.from_numpy(np.concatenate(times)).float(), task, settings.outlier)
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -1,8 +1,9 @@
 """Held-out evaluation during training: the policy's greedy kernels, timed beside fixed ones."""
 
 import math
-from collections import defaultdict
+import sys
 from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class _Request(NamedTuple):
     task: Task
     fixed: Mapping[str, Artifact] | None
     first: Trained | None
+    has_random: bool = True
 
 
 class _Result(NamedTuple):
@@ -44,24 +46,25 @@ class _Result(NamedTuple):
 
 def _baselines(request: _Request) -> dict[str, list[Schedule]]:
     """The fastest of each list is kept for the whole run."""
-    (actor, task, _, first), random = request, np.random.default_rng(0)
+    (actor, task, _, first, has_random), random = request, np.random.default_rng(0)
     start, session = State.start(*task, actor.extensions), Session(*task, None)
     guides = filter(None, (Guide(), shipped_guide(task.target.kind)))
-    found = {
-        "reference": [own for guide in guides for own in GuidedSearch(guide).propose(start, session, 1, random)],
-        "random": RandomSearch().propose(start, session, _RANDOM_TRIALS, random),
-    }
+    found = {"reference": [own for guide in guides for own in GuidedSearch(guide).propose(start, session, 1, random)]}
+    if has_random:
+        found["random"] = RandomSearch().propose(start, session, _RANDOM_TRIALS, np.random.default_rng(0))
     if first:
         found["start"] = [sample(actor._replace(agent=first).root(task), random, 0).candidate]
     return {name: [candidate.schedule for candidate in own] for name, own in found.items()}
 
 
 def _evaluate(batches: Batches, request: _Request) -> _Result:
-    (actor, (workload, target), fixed, _), random = request, np.random.default_rng(0)
+    (actor, (workload, target), fixed, *_), random = request, np.random.default_rng(0)
     lists: dict[str, Sequence[Schedule | Artifact]] = {name: [own] for name, own in (fixed or {}).items()}
-    lists |= {} if fixed else _baselines(request)
-    lists["policy"] = [greedy := sample(actor.root(request.task), random, 0).candidate.schedule]
-    kernels = [kernel for own in lists.values() for kernel in own]
+    with batches.between_timings():
+        lists |= {} if fixed else _baselines(request)
+        lists["policy"] = [greedy := sample(actor.root(request.task), random, 0).candidate.schedule]
+        kernels = [kernel for own in lists.values() for kernel in own]
+        tables = {own: Analysis(own, target).table for own in kernels if isinstance(own, Schedule)}
     timings = {
         kernels[own.position]: own
         for own in batches.measure(workload, target, kernels, least=len(kernels), rounds=_ROUNDS)
@@ -71,7 +74,7 @@ def _evaluate(batches: Batches, request: _Request) -> _Result:
         {name: float(timing.seconds) for name, timing in best.items()},
         {name: timing.artifact for name, timing in best.items() if name != "policy"},
         str(greedy),
-        [(Analysis(own, target).table, math.log(t.seconds)) for own, t in timings.items() if isinstance(own, Schedule)],
+        [(table, math.log(timings[own].seconds)) for own, table in tables.items()],
     )
 
 
@@ -83,24 +86,36 @@ class Evaluation:
         self._earliest: dict[Task, _Result] = {}
         self.nests: dict[str, str] = {}  # the latest greedy schedules, by workload
 
-    def run(self, actor: Actor) -> dict[str, float]:
-        """Figures by their TensorBoard tags."""
+    def _results(self, actor: Actor) -> dict[Task, _Result]:
+        """Of the workloads whose kernels worked. If one of the random kernels fails, a workload does without them."""
+        found: dict[Task, _Result] = {}
         fixed = {task: result.fixed for task, result in self._earliest.items()}
         requests = [_Request(actor, task, fixed.get(task), self._first) for task in self._tasks]
-        logs = defaultdict[str, list[float]](list)
-        for task, result in zip(
-            self._tasks, self._cores.run_all(_evaluate, requests, self._tasks[0].target), strict=True
-        ):
-            if not isinstance(result, Failure):
-                self._earliest.setdefault(task, result)
-                self.nests[task.workload.name] = result.nest
-                for name, seconds in result.seconds.items():
-                    logs[name].append(math.log(2 * task.workload.points / seconds / 1e9))
-        speeds = {name: math.exp(np.mean(own)) for name, own in logs.items()}
-        figures = {f"held_out/gflops_{name}": speed for name, speed in speeds.items()}
-        for name in speeds.keys() - {"policy"}:
-            tag = "greedy_share" if name == "reference" else f"policy_over_{name}"
-            figures[f"held_out/{tag}"] = speeds["policy"] / speeds[name]
+        while requests:
+            results, again = self._cores.run_all(_evaluate, requests, self._tasks[0].target), []
+            for request, result in zip(requests, results, strict=True):
+                if not isinstance(result, Failure):
+                    found[request.task] = result
+                    self._earliest.setdefault(request.task, result)
+                    self.nests[request.task.workload.name] = result.nest
+                elif request.has_random and not request.fixed:
+                    again.append(request._replace(has_random=False))
+                else:
+                    cause = f"{result.kind}: {result.message.strip().splitlines()[-1]}"
+                    print(f"rlsched: this evaluation lacks {request.task.workload.name} ({cause})", file=sys.stderr)
+            requests = again
+        return found
+
+    def run(self, actor: Actor) -> dict[str, float]:
+        """Figures by their TensorBoard tags."""
+        timed = [(2 * task.workload.points / 1e9, result.seconds) for task, result in self._results(actor).items()]
+        figures = {"failures/held_out": float(len(self._tasks) - len(timed))}
+        for name in {name for _, seconds in timed for name in seconds}:
+            rows = [(work, seconds) for work, seconds in timed if name in seconds]
+            figures[f"held_out/gflops_{name}"] = geometric_mean(work / own[name] for work, own in rows)
+            if name != "policy":
+                tag = "greedy_share" if name == "reference" else f"policy_over_{name}"
+                figures[f"held_out/{tag}"] = geometric_mean(own[name] / own["policy"] for _, own in rows)
         # The cost model is tested on the first evaluation's kernels for the whole run. Later kernels are all nearly
         # equally fast and harder to rank, so adding them would make the curves fall while the model improved.
         qualities = [

@@ -24,9 +24,7 @@ from rlsched.agents.training.settings import Settings
 from rlsched.measure.cores import Cores
 from rlsched.space import Extensions
 
-_FASTEST = 6  # kernels of a task, to restart from or to imitate
-_CANDIDATES = 24  # for those, by their measured times alone
-_FIRST_FIT = 200  # steps of a new cost model before any rollout is judged by it
+_CANDIDATES_EACH = 4  # for a place among the fastest kernels, by their measured times alone
 
 
 class Learner:
@@ -53,14 +51,14 @@ class Learner:
         """Averaging with the cost model, which has also seen similar schedules, removes much of the timing noise."""
         if not timed:
             return []
-        order = timed.log_seconds.argsort(kind="stable")[:_CANDIDATES]
+        order = timed.log_seconds.argsort(kind="stable")[: _CANDIDATES_EACH * self.settings.fastest]
         measured, (predicted, _) = timed.log_seconds[order], self.agent.predict_tables([timed.tables[n] for n in order])
         # The model's error for the task as a whole says nothing about one kernel.
         predicted += (offset := np.median(measured - predicted))
         mean = (measured + predicted) / 2
         return [
             Fast(timed.records[order[n]].choices, mean[n] - offset, mean[n] - predicted[n])
-            for n in mean.argsort(kind="stable")[:_FASTEST]
+            for n in mean.argsort(kind="stable")[: self.settings.fastest]
             if timed.records[order[n]].choices
         ]
 
@@ -87,11 +85,11 @@ class Learner:
 
     def _fit(self, data: Data) -> float:
         model = self.agent.cost_model
-        steps = self.settings.fit_steps + _FIRST_FIT * (not model.seen.any())
+        steps = self.settings.fit_steps + self.settings.first_fit_steps * (not model.seen.any())
         if new := [table for task, timed in data.items() for table in timed.tables[self._ranged.get(task, 0) :]]:
             fitting.widen_range(model, new)
             self._ranged = {task: len(timed.tables) for task, timed in data.items()}
-        return fitting.fit(model, self._fitting, list(data.values()), self._random, steps)
+        return fitting.fit(model, self._fitting, list(data.values()), self._random, steps, self.settings)
 
     def _episode(self, data: Data, tasks: Sequence[Task]) -> Episode:
         random, settings = self._random, self.settings

@@ -70,7 +70,7 @@ def train(
     Several targets of one kind share the workloads. `start_from` is a run whose weights a new run starts with,
     "shipped" for the package's own, or "random". By default it is the package's, where there are any.
     `mode` is "guided" or "free", as in the environment. `settings` has values for fields of `Settings`. These and
-    `seed` are saved with the run, and a later command that leaves them out keeps them.
+    `seed` are saved with the run, and a later command that leaves them out keeps all but the budgets.
     `rules`, `mutators`, `postprocessors`, `passes`, `builder` and `runner` are as for `tune`.
     A run that was interrupted uses up the rest of its minutes, and one that finished gets `minutes` more.
     `learning` is the share of the time spent learning: at 1 nothing is measured, and no device is needed.
@@ -99,7 +99,11 @@ def train(
             if run.budget != (budget := run.settings.updates or minutes * 60) or run.spent >= run.budget:
                 run.budget, run.spent = budget, 0.0
             run.save()
-            with one_thread(), contextlib.closing(run.records()) as records, contextlib.closing(Board(run)) as board:
+            with (
+                one_thread(),
+                contextlib.closing(run.records()) as records,
+                contextlib.closing(Board(run, learning)) as board,
+            ):
                 trainer = _Trainer(run, records, cores, extensions, sessions if measures else None, progress)
                 trainer.loop(board, min(max(minutes * 60 / _ROUNDS, _SHORTEST_ROUND), _LONGEST_ROUND), learning)
     return run
@@ -118,11 +122,13 @@ class _Trainer:
         """With no `sessions`, nothing is measured."""
         self.run, self.progress, self.clock, self.tasks = run, progress, time.monotonic(), run.tasks()
         self._is_growing = False
-        self.agent = run.stored_agent() or run.first_agent()
+        self.agent = run.agent()
         self.random = np.random.default_rng([run.seed, run.rounds, 1])
-        self.learner = Learner(self.agent, run.settings, extensions, cores, [run.seed, run.rounds], run.learning_scale)
         settings = {own: sessions(Task(run.train[0], own), None).setting for own in run.targets} if sessions else {}
         self.data = analysed(run.data(records, settings), cores)
+        # Rounds end by the clock, so their number would make the weights depend on the machine's speed.
+        seed = [run.seed, sum(len(own.records) for own in self.data.values())]
+        self.learner = Learner(self.agent, run.settings, extensions, cores, seed, run.learning_scale)
         self.collector = Collector(self.tasks, self.data, records, self.learner, cores, sessions) if sessions else None
         first = run.first_agent().frozen() if run.first_weights.exists() else None
         self.evaluation = Evaluation([Task(own, run.targets[0]) for own in run.held_out or run.train[:2]], cores, first)
@@ -167,6 +173,8 @@ class _Trainer:
                 self._report(board, figures)
                 run.spent = run.budget if is_last else run.spent
                 self._save()
+            if self.collector and self.collector.no_kernel and not self.data:
+                raise self.collector.no_kernel
         except KeyboardInterrupt:
             self._tick("saving")
             self._save()

@@ -146,7 +146,8 @@ def _configure(run: Run, start: Start, resumes: bool) -> None:
     if resumes and start.mode not in (None, run.mode):
         raise Error(f"{run.folder} is a run in {run.mode} mode; train into a new folder for {start.mode} mode")
     run.mode, run.seed = start.mode or run.mode, int(run.seed if start.seed is None else start.seed)
-    settings = Settings.of(start.settings, run.settings if resumes else Settings.default(run.mode))
+    kept = dataclasses.replace(run.settings, updates=0, max_timings=0) if resumes else Settings.default(run.mode)
+    settings = Settings.of(start.settings, kept)
     for name in Sizes._fields if resumes else ():
         if getattr(settings, name) != getattr(run.settings, name):
             raise Error(

@@ -13,9 +13,6 @@ from rlsched.agents.models.networks import TORCH
 from rlsched.agents.training.rollouts import Comparison
 from rlsched.agents.training.settings import Settings
 
-_WORST = -1.0  # Rewards are raised to this, or avoiding a hopeless move would outweigh choosing among good ones.
-_LARGEST_GRADIENT = 0.1
-
 
 def log_softmax_by(logits: Tensor, state: Tensor, states: int) -> Tensor:
     """Over the rows that belong to each state."""
@@ -36,7 +33,7 @@ def update(
         for batch in batches:
             rows, rewards, shown = (torch.from_numpy(np.concatenate(column)) for column in zip(*batch, strict=True))
             state, count = torch.repeat_interleave(torch.tensor([len(own.rows) for own in batch])), len(batch)
-            before, rewards = log_softmax_by(policy(rows), state, count), rewards.clamp(min=_WORST)
+            before, rewards = log_softmax_by(policy(rows), state, count), rewards.clamp(min=-settings.worst_loss)
             values = TORCH.sum_by(before.exp() * rewards, state, count)
             prepared.append((rows, state, count, before, before.exp() * (rewards - values[state]) + shown))
     for rows, state, count, before, advantages in prepared:
@@ -47,7 +44,7 @@ def update(
         entropy = -(now.exp() * now).sum() / count
         optimizer.zero_grad()
         (loss - settings.entropy_weight * entropy).backward()
-        nn.utils.clip_grad_norm_(policy.parameters(), _LARGEST_GRADIENT)
+        nn.utils.clip_grad_norm_(policy.parameters(), settings.largest_gradient)
         optimizer.step()
     kl, is_clipped = (before.exp() * (before - now)).sum() / count, (before.exp() * (ratio != clipped)).sum() / count
     figures = {"policy_loss": loss, "entropy": entropy, "kl": kl, "clip_fraction": is_clipped}

@@ -21,8 +21,6 @@ from rlsched.space import Candidate, Extensions
 from rlsched.targets import Target
 
 SAMPLED, RESTARTED, IMITATED = range(3)
-_TEMPERATURE = 2  # The moves to compare are drawn more evenly than the policy would, so that it can change its mind.
-_IMITATED_WITHIN = 0.05  # log seconds. A kernel this much slower than the best is imitated 1/e as often.
 
 
 class Task(NamedTuple):
@@ -87,8 +85,8 @@ def _rewards(actor: Actor, episode: Episode, candidates: Sequence[Candidate]) ->
     return -mean - doubts - costs
 
 
-def _imitated(root: Node, fastest: Sequence[Fast], random: np.random.Generator) -> Experience:
-    scores = [-own.log_seconds / _IMITATED_WITHIN for own in fastest] + random.gumbel(size=len(fastest))
+def _imitated(root: Node, fastest: Sequence[Fast], within: float, random: np.random.Generator) -> Experience:
+    scores = [-own.log_seconds / within for own in fastest] + random.gumbel(size=len(fastest))
     comparisons = []
     for node, taken in follow(root, fastest[int(scores.argmax())].choices).steps:
         shown = (np.arange(len(node.moves)) == taken).astype(np.float32)
@@ -97,7 +95,7 @@ def _imitated(root: Node, fastest: Sequence[Fast], random: np.random.Generator) 
 
 
 def _endings(
-    path: Rollout, step: int, is_restart: bool, count: int, random: np.random.Generator
+    path: Rollout, step: int, is_restart: bool, settings: Settings, random: np.random.Generator
 ) -> dict[int, list[Candidate]]:
     """By their numbers, some moves at a step of the path, and where the policy's likeliest moves lead from each.
 
@@ -105,10 +103,10 @@ def _endings(
     before the policy can make it.
     """
     node, taken = path.steps[step]
-    drawn = np.argsort(-node.logits / _TEMPERATURE - random.gumbel(size=len(node.moves))).tolist()
+    drawn = np.argsort(-node.logits / settings.temperature - random.gumbel(size=len(node.moves))).tolist()
     # Among so many primitives, stop would seldom be drawn.
     legal = filter(node.is_legal, dict.fromkeys([taken] * is_restart + [0] * node.state.is_free + drawn))
-    endings = {number: [sample(node.child(number), random, 0).candidate] for number in itertools.islice(legal, count)}
+    endings = {n: [sample(node.child(n), random, 0).candidate] for n in itertools.islice(legal, settings.moves)}
     for number in endings if node.state.is_free else ():
         endings[number].append(node.moves[number].result)
     if is_restart:
@@ -120,14 +118,14 @@ def _experience(actor: Actor, episode: Episode) -> Experience:
     (task, kind, fastest, seed), settings = episode, actor.settings
     root, random = actor.root(task), np.random.default_rng(seed)
     if kind == IMITATED:
-        return _imitated(root, fastest, random)
+        return _imitated(root, fastest, settings.imitated_within, random)
     is_restart = kind == RESTARTED
     if is_restart:
-        path = follow(root, fastest[int(random.integers(min(3, len(fastest))))].choices)
+        path = follow(root, fastest[int(random.integers(min(settings.restart_from, len(fastest))))].choices)
     else:
         path = sample(root, random)
     steps = random.permutation(len(path.steps))[: settings.states]
-    endings = [_endings(path, step, is_restart, settings.moves, random) for step in steps]
+    endings = [_endings(path, step, is_restart, settings, random) for step in steps]
     candidates = list(dict.fromkeys([path.candidate, *(c for own in endings for ends in own.values() for c in ends)]))
     reward_of = dict(zip(candidates, _rewards(actor, episode, candidates), strict=True))
     comparisons = []

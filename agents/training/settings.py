@@ -20,13 +20,17 @@ class Settings:
     visit_seconds: float = 2.0  # after which a visit begins no more of them
     explore: float = 0.05  # the probability that a move is drawn uniformly, in rollouts that are timed
     ranked_share: float = 0.4  # of a visit's kernels, those that the cost model picks from a larger sample
-    max_timings: int = 0  # collecting stops once the run has this many; 0 for no limit
+    tournament: int = 3  # for each kernel that it picks, the cost model sees this many
     # The cost model
     cost_model_width: int = 64
     cost_model_members: int = 5
     cost_model_rate: float = 3e-3
     cost_model_decay: float = 0.3  # AdamW's weight decay
     fit_steps: int = 8  # of the cost model, for each update of the policy
+    first_fit_steps: int = 200  # of a new cost model, before any rollout is judged by it
+    fit_workloads: int = 32  # in one gradient step
+    fit_kernels: int = 8  # of each of those
+    outlier: float = 0.1  # errors in log seconds beyond this count linearly, so a disturbed timing does little harm
     pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
     code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build
     primitive_cost: float = 0.15  # and in free mode by this much for each primitive, so that the policy stops
@@ -36,15 +40,23 @@ class Settings:
     episodes: int = 8  # in one update
     states: int = 16  # the most comparisons in one episode
     moves: int = 3  # in one comparison
+    temperature: float = 2.0  # those are drawn more evenly than the policy would, so that it can change its mind
+    worst_loss: float = 1.0  # counted for a move, or avoiding hopeless ones would outweigh choosing among the good
+    fastest: int = 6  # kernels of a workload, whose timings correct the rewards and which are imitated
+    restart_from: int = 3  # of those
     restart_share: float = 0.5  # of episodes and timed rollouts, those that go the way to a fast kernel
     imitation_share: float = 0.0  # of episodes, those that imitate a workload's fastest kernels; 1 is imitation alone
+    imitated_within: float = 0.05  # log seconds; a kernel this much slower than the best is imitated 1/e as often
     replay: int = 3000  # the latest comparisons, which batches are drawn from
     batch: int = 256  # comparisons
     policy_steps: int = 10  # gradient steps in one update
     entropy_weight: float = 0.015  # a move that loses this much log speed is 1/e as likely
     clip: float = 0.3  # PPO's limit on the ratio of new to old probabilities
+    largest_gradient: float = 0.1  # the norm that the policy's gradient is clipped to
     fine_tuning: float = 0.3  # a run that starts from trained weights has both learning rates multiplied by this
-    updates: int = 0  # a budget of updates, in place of the minutes; 0 for none
+    # Budgets, which hold for one command, as its minutes do; 0 for none
+    updates: int = 0  # in place of the minutes
+    max_timings: int = 0  # no visit begins once the run has this many
 
     @staticmethod
     def of(given: Mapping[str, Any], base: "Settings") -> "Settings":
@@ -65,12 +77,12 @@ class Settings:
 
 
 _SHARES = ("explore", "ranked_share", "restart_share", "imitation_share")
-_LEAST = {"moves": 2, "cost_model_members": 2, "visit_kernels": 2}
-_LEAST |= dict.fromkeys(
-    ("cost_model_width", "policy_width", "episodes", "states", "replay", "batch", "policy_steps"), 1
-)
+_COUNTS = ("episodes", "batch", "policy_steps", "visit_kernels", "tournament", "fit_workloads", "fit_kernels")
+_LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest", "restart_from"), 1)
+_LEAST |= {"cost_model_width": 1, "policy_width": 1, "temperature": 0.001, "imitated_within": 0.001}
+_LEAST |= dict.fromkeys(("moves", "cost_model_members", "visit_kernels", "fit_kernels"), 2)
 _MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}
-_MOST |= dict.fromkeys(("episodes", "batch", "policy_steps", "visit_kernels"), 4096)
+_MOST |= dict.fromkeys(_COUNTS, 4096)
 
 
 def _checked(name: str, kind: type, value: Any) -> Any:

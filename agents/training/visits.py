@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from rlsched.measure.records import Record
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
-_TOURNAMENT = 3  # For each kernel that the cost model picks, it sees this many.
 _FEWEST = 4  # new kernels in a visit, however long they take
 _WORTH_KEEPING = 1.5  # A kernel within this ratio of the fastest may be timed again, so its code is sent back.
 _ATTEMPTS = 3  # for each kernel of a visit, as a small space soon has no new ones
@@ -34,6 +34,7 @@ class Visit(NamedTuple):
     known: Collection[str]  # the codes of all its kernels
     seconds: float
     seed: int
+    failed: Collection[str] = ()  # the traces of those that did not work, as JSON
 
 
 class Result(NamedTuple):
@@ -54,6 +55,7 @@ class Proposals:
         self._visit, self._random = visit, np.random.default_rng(visit.seed)
         self._root, self._tried = visit.actor.root(visit.task), set[Node]()
         self.made: list[Candidate] = []
+        self.tables: list[np.ndarray] = []
         self.on_policy: set[Candidate] = set()
 
     def __iter__(self) -> Iterator[Schedule]:
@@ -65,12 +67,17 @@ class Proposals:
         )
         others = (self._next() for _ in range(_ATTEMPTS * settings.visit_kernels))
         for candidate in itertools.chain(first, [self._sampled(self._root, 0)], others):
-            if not candidate.reason and candidate.schedule not in seen:
+            if not candidate.reason and candidate.schedule not in seen and not self._has_failed(candidate):
                 seen.add(candidate.schedule)
                 self.made.append(candidate)
+                # Now, as another worker may be timing by the time that the features are sent.
+                self.tables.append(analysis_of(candidate, self._visit.task.target).table)
                 yield candidate.schedule
                 if len(self.made) == settings.visit_kernels:
                     return
+
+    def _has_failed(self, candidate: Candidate) -> bool:
+        return bool(self._visit.failed) and json.dumps(candidate.schedule.trace) in self._visit.failed
 
     @property
     def masked(self) -> float:
@@ -86,7 +93,7 @@ class Proposals:
         )
         candidate = draw()
         if is_ranked and (
-            valid := [own for own in (candidate, *(draw() for _ in range(_TOURNAMENT - 1))) if not own.reason]
+            valid := [own for own in (candidate, *(draw() for _ in range(settings.tournament - 1))) if not own.reason]
         ):
             # Optimism sends the timings to where the ensemble disagrees.
             mean, spread = agent.predict([analysis_of(own, self._visit.task.target) for own in valid])
@@ -102,7 +109,7 @@ class Proposals:
 
     def _near_the_best(self) -> Candidate:
         random, (space, _, is_free), fastest = self._random, self._root.state, self._visit.fastest
-        choices = fastest[int(random.integers(min(3, len(fastest))))]
+        choices = fastest[int(random.integers(min(self._visit.actor.settings.restart_from, len(fastest))))]
         if is_free or random.random() < 0.5 or not (mutations := space.mutations(parent := space.complete(choices))):
             return self._sampled(restart(self._root, choices, random), 1.5)
         _, position, value = mutations[random.integers(len(mutations))]
@@ -112,17 +119,16 @@ class Proposals:
 def visit(batches: Batches, request: Visit) -> Result:
     """A job for `Cores`."""
     (workload, target), proposals = request.task, Proposals(request)
-    again = [artifact or replay(workload, record.trace) for record, artifact in request.again]
+    again = (artifact or replay(workload, record.trace) for record, artifact in request.again)
     kernels: Iterable[Schedule | Artifact] = itertools.chain(again, proposals)
-    timings = batches.measure(workload, target, kernels, request.known, request.seconds, len(again) + _FEWEST)
+    first = len(request.again)
+    timings = batches.measure(workload, target, kernels, request.known, request.seconds, first + _FEWEST)
     times = {own.artifact.digest: own.seconds for own in timings}
-    new = {
-        own.artifact.digest: proposals.made[own.position - len(again)] for own in timings if own.position >= len(again)
-    }
-    new = {code: candidate for code, candidate in new.items() if code not in request.known}
+    places = {own.artifact.digest: own.position - first for own in timings if own.position >= first}
+    new = {code: proposals.made[place] for code, place in places.items() if code not in request.known}
     return Result(
         [Record(code, list(own.schedule.trace), own.choices, times[code]) for code, own in new.items()],
-        [analysis_of(candidate, target).table for candidate in new.values()],
+        [proposals.tables[places[code]] for code in new],
         times,
         {own.artifact.digest: own.artifact for own in timings if own.seconds < _WORTH_KEEPING * min(times.values())},
         [code for code, candidate in new.items() if candidate in proposals.on_policy],

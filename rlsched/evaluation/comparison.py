@@ -33,6 +33,7 @@ from rlsched.tuning.tune import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
 _IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 24, 8, 2
+_MOST_IMITATION_UPDATES = 600
 _SIDE_BY_SIDE = 24  # The most kernels that are loaded and timed together.
 _TIMINGS = 3  # Timings averaged into each figure. Each reloads the kernels, since memory placement affects their times.
 
@@ -60,7 +61,9 @@ def imitator(run: Run) -> Agent:
     settings = dataclasses.replace(run.settings, imitation_share=1, fit_steps=0)
     with contextlib.closing(run.records()) as records, contextlib.closing(Cores(Setup())) as cores, one_thread():
         data, learner = analysed(run.data(records), cores), Learner(fresh, settings, Extensions(), cores, [run.seed], 1)
-        for update in range(updates := _IMITATION_EPOCHS * len(data) // settings.episodes):
+        for update in range(
+            updates := min(_IMITATION_EPOCHS * len(data) // settings.episodes, _MOST_IMITATION_UPDATES)
+        ):
             learner.update(data, list(data), update / updates)
     return fresh
 

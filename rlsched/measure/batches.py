@@ -74,6 +74,10 @@ class Batches:
         self._setup, self._cpu, self._build = setup, cpu, BuildService(*setup.build_hooks)
         self._services: dict[Target, RunService] = {}
 
+    def between_timings(self) -> contextlib.AbstractContextManager[None]:
+        """For any work of a job but `measure`, so that it does not disturb another worker's timing."""
+        return sharing_the_cpu([self._cpu], _PATIENCE_SECONDS)
+
     def measure(
         self,
         workload: Workload,
@@ -92,7 +96,7 @@ class Batches:
         service, loaded = self._ready(workload, target), dict[str, tuple[int, Any]]()
         built, spent, nbytes, waiting = list[Artifact](), 0.0, 0, iter(kernels)
         while len(built) < least or (spent < _BUILDING * seconds and nbytes < _MOST_LOADED_BYTES):
-            with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS):
+            with self.between_timings():
                 began = time.monotonic()
                 if (kernel := next(waiting, None)) is None:
                     break
@@ -111,12 +115,16 @@ class Batches:
                 times = self._time_again(service, runs, times, rounds, time.monotonic() + _TIMING_SHARE * spent)
             if reason := service.bench.why_inputs_changed():
                 raise Error(reason)
+            if not isinstance(target, CpuTarget):  # The other workers need the device's memory.
+                runs.clear()
+                loaded.clear()
+                service.forget()
         return [
             Timing(n, artifact, times[artifact.digest]) for n, artifact in enumerate(built) if artifact.digest in times
         ]
 
     def _ready(self, workload: Workload, target: Target) -> RunService:
-        with sharing_the_cpu([self._cpu], _PATIENCE_SECONDS):
+        with self.between_timings():
             if target not in self._services:
                 self._services = {target: RunService(target, self._setup.flush_cache, *self._setup.run_hooks)}
             (service := self._services[target]).prepare(workload)

@@ -94,13 +94,16 @@ class Builder:
         with sharing_the_cpu():
             return run_all(self._pool, self._start, [(s, target, passes, sent) for s in schedules], self.timeout)
 
+    def validate(self, passes: Sequence[tuple[int, Pass]]) -> None:
+        if passes and self.hooks[0]:
+            raise Error("a build hook does its own lowering; give the passes to rlsched.backends.build inside it")
+
     def _expect(self, passes: Sequence[tuple[int, Pass]]) -> None:
         """Restart the workers if the passes or the import path have changed.
 
         Workers import a pass by name, so old ones might not find it, or might run it as it was before an edit.
         """
-        if self.hooks[0]:
-            raise Error("a build hook does its own lowering; give the passes to rlsched.backends.build inside it")
+        self.validate(passes)
         digest = fingerprint(*passes)
         if self._path != sys.path or self._passes not in ("", digest):
             self.close()

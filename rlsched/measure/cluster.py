@@ -159,10 +159,10 @@ def _reserve(service: type[NodeService], options: bytes) -> list[_Actor]:
     for node in (node for node in ray.nodes() if node["Alive"]):
         cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        for own_cpus, own_gpus in [(cpus, 0)] * bool(cpus) + [(0, 1)] * gpus:
+        for own_cpus, own_gpus, number in [(cpus, 0, 0)] * bool(cpus) + [(0, 1, n) for n in range(gpus)]:
             remote = ray.remote(service).options(num_cpus=own_cpus, num_gpus=own_gpus, scheduling_strategy=pinned)
             processes = max(1, own_cpus or cpus // gpus)
-            actors.append(_Actor(remote.remote(options, processes), own_cpus, processes))
+            actors.append(_Actor(remote.remote(options, processes, number), own_cpus, processes))
     greetings = [actor.handle.start.remote() for actor in actors]
     ray.wait(greetings, num_returns=len(greetings), timeout=_START_SECONDS)
     ready, claimed, cause = [], collections.defaultdict[str, set[int]](set), "it has no CPUs"

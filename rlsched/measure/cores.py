@@ -7,8 +7,8 @@ from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 from rlsched.measure.batches import Batches, Setup
-from rlsched.measure.pool import Failure, Worker
-from rlsched.targets import Target
+from rlsched.measure.pool import ATTEMPTS, Failure, Worker, was_killed
+from rlsched.targets import CudaTarget, Target
 from rlsched.targets.threads import openmp, process_count, siblings_of, usable_cpus
 
 Request = TypeVar("Request")
@@ -16,6 +16,7 @@ Request = TypeVar("Request")
 Job = Callable[[Batches, Request], Any]
 _JOB_SECONDS = 3600  # Builds and runs have timeouts of their own, and a reference result can be slow.
 _JOBS_PER_WORKER = 400  # Compilers leak a little with each build.
+_MOST_ON_A_GPU = 8  # workers. Each has a CUDA context, which takes about half a gigabyte of the device.
 
 
 class _Service:
@@ -36,10 +37,14 @@ def _cores_first(cpus: Iterable[int]) -> list[int]:
 
 
 class Cores:
-    """`workers` processes, by default one for each CPU. They start when they are first needed."""
+    """`workers` processes, by default one for each CPU. They start when they are first needed.
 
-    def __init__(self, setup: Setup, workers: int | None = None) -> None:
-        self._setup, self._cpus = setup, _cores_first(sorted(usable_cpus()))[: workers or process_count()]
+    Pools that share a machine are kept on different CPUs by their `number`.
+    """
+
+    def __init__(self, setup: Setup, workers: int | None = None, number: int = 0) -> None:
+        cpus, count = _cores_first(sorted(usable_cpus())), workers or process_count()
+        self._setup, self._cpus = setup, cpus[number * count % len(cpus) :][:count]
         self.workers = len(self._cpus)
         self._pool: dict[int, Worker] = {}
 
@@ -61,21 +66,29 @@ class Cores:
 
         `target` is what the job measures on, if anything.
         """
-        waiting, busy = iter(requests), dict[int, tuple[Request, float]]()
+        waiting, busy = iter(requests), dict[int, tuple[Request, float, int]]()
+        cpus = self._cpus[:_MOST_ON_A_GPU] if isinstance(target, CudaTarget) else self._cpus
+
+        def send(cpu: int, request: Request, attempt: int) -> None:
+            busy[cpu] = request, time.monotonic() + _JOB_SECONDS, attempt
+            self._worker(cpu).send(job, request)
+
         try:
             while True:
-                for cpu, request in zip([cpu for cpu in self._cpus if cpu not in busy], waiting, strict=False):
-                    busy[cpu] = request, time.monotonic() + _JOB_SECONDS
-                    self._worker(cpu).send(job, request)
+                for cpu, request in zip([cpu for cpu in cpus if cpu not in busy], waiting, strict=False):
+                    send(cpu, request, 1)
                 if not busy:
                     return
                 cpu = min(busy, key=lambda own: busy[own][1])
                 ready = wait([self._pool[own].connection for own in busy], max(0.0, busy[cpu][1] - time.monotonic()))
                 cpu = next((own for own in busy if self._pool[own].connection in ready), cpu)
-                result, (request, _) = (worker := self._pool[cpu]).receive(0), busy.pop(cpu)
+                result, (request, _, attempt) = (worker := self._pool[cpu]).receive(0), busy.pop(cpu)
                 if isinstance(result, Failure) or (target and worker.served >= _JOBS_PER_WORKER):
                     worker.stop()  # A kernel that failed may have damaged its memory.
-                yield request, result
+                if was_killed(result) and attempt < ATTEMPTS:
+                    send(cpu, request, attempt + 1)
+                else:
+                    yield request, result
         finally:
             for cpu in busy:  # After an interrupt, a late answer would be mistaken for the next request's.
                 self._pool[cpu].stop()

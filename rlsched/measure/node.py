@@ -17,13 +17,14 @@ from rlsched.targets.threads import usable_cpus
 class NodeService:
     """The actor on a node. Options and requests arrive as pickles, so that they can carry the user's code."""
 
-    def __init__(self, options: bytes, workers: int) -> None:
-        self._options, self._workers = options, workers
+    def __init__(self, options: bytes, workers: int, number: int) -> None:
+        """`number` counts the node's GPUs, whose services divide its CPUs."""
+        self._options, self._workers, self._number = options, workers, number
 
     def start(self) -> tuple[dict[str, int], str, frozenset[int]]:
         """The code generators' versions, which machine this is, and the cores that it may use."""
         building, running, setup = pickle.loads(self._options)
-        builder, cores = Builder(workers=self._workers, **building), Cores(setup, self._workers)
+        builder, cores = Builder(workers=self._workers, **building), Cores(setup, self._workers, self._number)
         self._tools = {"builder": builder, "runner": Runner(**running), "cores": cores}
         return CODEGEN_VERSIONS, Path("/proc/sys/kernel/random/boot_id").read_text(), usable_cpus()
 

@@ -106,6 +106,12 @@ class RunService:
         if self.xp is not np:
             self.xp.get_default_memory_pool().free_all_blocks()
 
+    def forget(self) -> None:
+        """Give back the memory of a GPU's arrays."""
+        del self.bench
+        self.benches.clear()
+        self.xp.get_default_memory_pool().free_all_blocks()
+
     def _load(self, artifact: Artifact) -> Callable[[], None]:
         return self.first_run(backends.load(artifact, self.target))
 
@@ -191,12 +197,15 @@ class Runner:
         self._workload: str | None = None
         self._is_preparing = False
 
+    def validate(self, target: Target) -> None:
+        if self.flush_cache and isinstance(target, CpuTarget):
+            raise Error("flush_cache is for GPUs; on a CPU, flush in an evaluate hook")
+
     @one_thread_at_a_time()
     def warm_up(self, target: Target) -> Worker:
         """Start the worker, without waiting for it."""
         backends.require_device(target)
-        if self.flush_cache and isinstance(target, CpuTarget):
-            raise Error("flush_cache is for GPUs; on a CPU, flush in an evaluate hook")
+        self.validate(target)
         self._stop_when_idle(None)
         if self._worker is None or not self._worker.is_alive or target != self._target:
             self.close()

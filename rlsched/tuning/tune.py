@@ -116,7 +116,9 @@ def tune(
         builder, runner = (builder, runner) if ray is None else shared_workers()
         chosen, start = _strategy(strategy, policy, cost_model, device), State.start(workload, device, extensions)
         finder, apart = finder_of(chosen, extensions.mutators), (*extensions.rules, *extensions.postprocessors)
-        records = stack.enter_context(contextlib.closing(Records(optional=not trials)))
+        # The greedy kernel shows what a policy does by itself, so no stored one may take its place.
+        is_greedy = isinstance(chosen, GreedySearch)
+        records = None if is_greedy else stack.enter_context(contextlib.closing(Records(optional=not trials)))
         session = Session(workload, device, records, builder, runner, passes, values, apart, finder)
         stack.callback(session.close)
         session.warm_up(max(1, trials - len(session.trials)))
@@ -262,7 +264,7 @@ def untimed(
     def first() -> Candidate:
         return next((c for c in strategy.propose(start, session, 1, random) if not c.reason), start.candidate)
 
-    best = None if isinstance(strategy, GreedySearch) else session.best()
+    best = session.best()
     if best and (session.ranked() or is_likely_faster(best, first().schedule, strategy, session)):
         schedule = replay(session.workload, best.trace)
         if not isinstance(built := session.checked(schedule, deadline), Failure):

@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
+import signal
 import sqlite3
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,11 +23,17 @@ from rlsched.agents.training.runs import Run
 from rlsched.agents.training.settings import Settings
 from rlsched.cli import main
 from rlsched.cost.analysis import Analysis
+from rlsched.envs.state import State
 from rlsched.evaluation import comparison, curves
+from rlsched.measure.batches import Setup
+from rlsched.measure.cores import Cores
 from rlsched.measure.session import setting_of
 from rlsched.schedule import replay
 from rlsched.space import Topic
+from rlsched.targets.threads import process_count
+from rlsched.workloads.specs import parse_spec
 from tests import ROOT
+from tests.agents.imagined import drawn
 
 SPECS = ["matmul:m=16,n=32,k=8", "row_sum:m=8,n=100"]
 
@@ -64,11 +73,12 @@ def test_a_runs_dataset_has_its_timings(run):
 
 
 def test_the_same_records_seed_and_updates_give_the_same_weights(run, tmp_path):
-    def learned(name, seed):
+    def learned(name, seed, rounds=1):
         folder = shutil.copytree(run.folder, tmp_path / name)
+        dataclasses.replace(Run.open(folder), rounds=rounds).save()  # A slower machine takes more rounds.
         return read_weights(rlsched.train(folder, learning=1, settings={"updates": 2}, seed=seed).weights)
 
-    first, same, other = learned("a", 3), learned("b", 3), learned("c", 4)
+    first, same, other = learned("a", 3), learned("b", 3, 5), learned("c", 4)
     assert all(np.array_equal(first[name], same[name]) for name in first)
     assert not all(np.array_equal(first[name], other[name]) for name in first)
 
@@ -88,7 +98,8 @@ def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tm
         return backends.build(schedule, target)
 
     extensions = {"rules": [rule], "postprocessors": [no_threads]}
-    options = {"target": "cpu", "start_from": "random", "builder": rlsched.Builder(build=build), "minutes": 0.05}
+    options = {"target": "cpu", "start_from": "random", "builder": rlsched.Builder(build=build)}
+    options["settings"] = {"max_timings": 24, "updates": 2}
     run = rlsched.train(tmp_path / "a", ["matmul:m=32,n=64,k=32"], **extensions, **options)
     (records,) = run.data(run.records()).values()
     assert {record.choices["out0.mine"] for record in records} == {"a", "b"}
@@ -96,6 +107,84 @@ def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tm
         "parallel(" in (text := str(row.schedule)) or "prefetch" in text for row in rlsched.dataset(run.folder)
     )
     assert EventAccumulator(str(run.folder)).Reload().Scalars("failures/build_error")[0].value > 0
+
+
+def test_a_workload_is_learned_though_its_plainest_kernel_hangs_which_is_tried_once(tmp_path):
+    workload, tries = parse_spec(SPECS[0]), tmp_path / "tries"
+    plainest = State.start(workload, targets.resolve("cpu"), plain=True).candidate.schedule.trace
+
+    def build(schedule, target, constants):
+        if schedule.workload.name == SPECS[0] and schedule.trace == plainest:
+            with tries.open("a") as file:
+                file.write(".")
+            time.sleep(60)
+        return backends.build(schedule, target)
+
+    options = {"held_out": SPECS[1:], "builder": rlsched.Builder(build=build, timeout=2, workers=1)}
+    settings = {"max_timings": 50, "visit_kernels": 4, "updates": 4}
+    run = rlsched.train(tmp_path / "a", [workload], target="cpu", settings=settings, **options)
+    assert run.figures["records"] > 4
+    assert tries.read_text() == ".."  # in a batch, and then alone
+
+
+def test_a_held_out_workload_does_without_random_kernels_that_fail_and_is_named_if_all_do(tmp_path, capsys):
+    fragile, broken = "matmul:m=24,n=40,k=16", "row_sum:m=12,n=80"
+    (drawn_first,) = drawn(fragile, 1, targets.resolve("cpu"))[1]
+    trace = drawn_first.schedule.trace
+
+    def build(schedule, target, constants):
+        assert schedule.workload.name != broken and schedule.trace != trace, "refused"
+        return backends.build(schedule, target)
+
+    options = {"held_out": [fragile, broken], "builder": rlsched.Builder(build=build), "minutes": 0.02}
+    figures = rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", **options).figures
+    assert figures["failures/held_out"] == 1 and figures["held_out/greedy_share"] > 0
+    assert "held_out/gflops_random" not in figures
+    assert f"lacks {broken}" in capsys.readouterr().err
+
+
+def test_budgets_keep_pace_and_hold_for_one_command(tmp_path):
+    budgets = ["--set", "max_timings=12", "--set", "updates=3", "--set", "visit_kernels=4"]
+    with pytest.raises(SystemExit) as stopped:
+        main(["train", SPECS[0], "--target", "cpu", "--mode", "free", "--out", str(tmp_path / "a"), *budgets])
+    run = Run.open(tmp_path / "a")
+    assert not stopped.value.code and (run.mode, run.spent) == ("free", 3)
+    assert 12 <= run.figures["records"] < 12 + 4 * process_count()
+    again = rlsched.train(run.folder, minutes=0.02)
+    assert (again.budget, again.settings.visit_kernels) == (1.2, 4) and "measured/per_second" in again.figures
+
+
+def test_a_job_is_tried_again_if_its_worker_is_killed(tmp_path):
+    def job(_, path):
+        if not path.exists():
+            path.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return path.name
+
+    with contextlib.closing(Cores(Setup())) as cores:
+        assert cores.run_all(job, [tmp_path / name for name in "abc"]) == [*"abc"]
+
+
+def test_training_refuses_the_workers_that_tune_refuses(tmp_path):
+    for options, message in [
+        ({"runner": rlsched.Runner(flush_cache=True)}, "flush_cache is for GPUs"),
+        ({"builder": rlsched.Builder(build=print), "passes": [(1, lambda program: program)]}, "its own lowering"),
+    ]:
+        with pytest.raises(rlsched.Error, match=message):
+            rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", **options)
+
+
+def test_an_interrupted_command_does_not_put_untrained_weights_in_place_of_missing_ones(run, tmp_path):
+    def stop(run, activity, done):
+        if activity != "saving":
+            raise KeyboardInterrupt
+
+    trained, opened = (Run.open(shutil.copytree(run.folder, tmp_path / name)) for name in "ab")
+    trained.weights.unlink()
+    opened.weights.unlink()
+    with pytest.raises(KeyboardInterrupt):
+        rlsched.train(trained.folder, progress=stop)
+    torch.testing.assert_close(trained.stored_agent().networks.state_dict(), opened.agent().networks.state_dict())
 
 
 def test_training_lowers_with_a_users_passes(tmp_path):

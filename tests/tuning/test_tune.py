@@ -285,7 +285,9 @@ def test_greedy_takes_the_likeliest_moves_whatever_the_seed_and_the_store():
     first = tune(SPEC, strategy="greedy", trials=0)
     tune(SPEC, trials=6)
     again = tune(SPEC, strategy="greedy", trials=0, seed=5)
-    assert multiplies(first) and again.schedule == first.schedule
+    timed = tune(SPEC, strategy="greedy")
+    assert multiplies(first) and again.schedule == timed.schedule == first.schedule
+    assert timed.latency > 0 and timed.report["guide"] == timed.report["strategy"]
 
 
 def test_the_analytic_policy_is_the_formula_unless_a_folder_has_that_name(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from rlsched.measure.records import home
 
 
 def note(name):
+    home().mkdir(exist_ok=True)
     with open(home() / name, "a") as file:
         print(*os.sched_getaffinity(0), file=file)
 
@@ -13,6 +14,11 @@ def note(name):
 def note_build(program):
     note("built")
     return program
+
+
+def note_collecting(artifact):
+    note("collected")
+    return artifact
 
 
 def note_timing():

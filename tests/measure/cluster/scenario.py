@@ -23,6 +23,9 @@ def main():
     with cluster_of(2) as (cluster, (_, second)):
         options = {"target": "cpu", "strategy": "random", "ray": cluster.address}
         before_the_kill = {}
+        noting = {"builder": rlsched.Builder(export=hooks.note_collecting), "ray": cluster.address}
+        rlsched.train(Path("on both"), ["row_sum:m=8,n=100", "row_sum:m=9,n=90"], minutes=0.02, **noting)
+        assert len(set(cores_in("collected"))) == 2
 
         def kill(trials):
             if trials == 9:
