@@ -42,9 +42,7 @@ def main() -> None:
     agent = Run.open(options.policy).agent().frozen() if options.policy else shipped_guide(target.kind)
     tasks = [Task(parse_spec(spec), target) for spec in suite(options.suite).train[: options.workloads]]
     # A known code makes it a later visit, which does not begin with the plainest schedule.
-    visits = [
-        Visit(Actor(agent, Extensions(), settings), task, [], [], {""}, settings.visit_seconds, 0) for task in tasks
-    ]
+    visits = [Visit(Actor(agent, Extensions(), settings), task, [], {""}, settings.visit_seconds, 0) for task in tasks]
     with contextlib.closing(Cores(Setup())) as cores:
         cores.run_all(visit, [own._replace(seconds=0) for own in visits[: cores.workers]], target)
         start = time.monotonic()

@@ -70,6 +70,7 @@ def collecting(cluster: Any, target: Target, records: Records) -> float:
     agent = Agent.read(shipped_weights(target.kind), "shipped", target.kind)
     learner = Learner(agent, Settings(), Extensions(), cluster.cores, [0], 1)
     collector = Collector(tasks, {}, records, learner, cluster.cores, lambda task, store: Session(*task, store))
+    collector.collect(1, np.random.default_rng(1), lambda: None)  # The nodes import what they need.
     return collector.collect(10, np.random.default_rng(0), lambda: None)["measured/per_second"]
 
 

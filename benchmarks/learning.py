@@ -2,7 +2,7 @@
 
 formula RUN...   each run's greedy policy against the analytic formula's kernel at no trials, by family
 plain RUN...     each run's greedy policy against plain loops, on products
-ablate           train the full learner and its ablations with equally many timings, and compare them
+ablate           train the full learner and imitation alone with equally many timings, and compare them
 """
 
 import argparse
@@ -28,7 +28,7 @@ from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import unseen
 
 TARGET = resolve("cpu")
-VARIANTS = {"full": {}, "imitation alone": {"imitation_share": 1}, "no restarts": {"restart_share": 0}}
+VARIANTS = {"full": {}, "imitation alone": {"imitation_share": 1}}
 TRIALS, TIMINGS = 8, 2
 # From a new session to the schedule that a method settles on. A method has one of these for each seed.
 Finder = Callable[[Session], Schedule]

@@ -89,10 +89,8 @@ class Collector:
             self._visits[task] += 1
             earlier = timed.records if (timed := self._data.get(task)) else []
             again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in _to_time_again(earlier)]
-            fastest, known = [own.choices for own in self._learner.fastest(timed)], {own.code for own in earlier}
-            yield Visit(
-                actor, task, fastest, again, known, seconds, int(random.integers(1 << 62)), self._failed_of(task)
-            )
+            known = {own.code for own in earlier}
+            yield Visit(actor, task, again, known, seconds, int(random.integers(1 << 62)), self._failed_of(task))
             if time.monotonic() > deadline - seconds / 3:
                 return
 

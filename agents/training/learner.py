@@ -9,17 +9,7 @@ import torch
 from rlsched.agents.models.agent import Agent
 from rlsched.agents.training import fitting, ppo
 from rlsched.agents.training.data import Data, Timed, succeeded
-from rlsched.agents.training.rollouts import (
-    IMITATED,
-    RESTARTED,
-    SAMPLED,
-    Actor,
-    Comparison,
-    Episode,
-    Fast,
-    Task,
-    experience,
-)
+from rlsched.agents.training.rollouts import Actor, Comparison, Episode, Fast, Task, experience
 from rlsched.agents.training.settings import Settings
 from rlsched.measure.cores import Cores
 from rlsched.space import Extensions
@@ -92,9 +82,7 @@ class Learner:
         return fitting.fit(model, self._fitting, list(data.values()), self._random, steps, self.settings)
 
     def _episode(self, data: Data, tasks: Sequence[Task]) -> Episode:
-        random, settings = self._random, self.settings
-        imitates, restarts = random.random(2) < (settings.imitation_share, settings.restart_share)
-        among = list(data) if imitates or restarts else tasks
-        fastest = self.fastest(data.get(task := among[int(random.integers(len(among)))]))
-        kind = SAMPLED if not fastest else IMITATED if imitates else RESTARTED if restarts else SAMPLED
-        return Episode(task, kind, fastest, int(random.integers(1 << 62)))
+        imitates = self._random.random() < self.settings.imitation_share
+        among = list(data) if imitates else tasks
+        fastest = self.fastest(data.get(task := among[int(self._random.integers(len(among)))]))
+        return Episode(task, imitates and bool(fastest), fastest, int(self._random.integers(1 << 62)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlsched.agents.models.inference import Trained
-from rlsched.agents.search.tree import Node, Rollout, follow, sample
+from rlsched.agents.search.tree import Node, follow, sample
 from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
@@ -19,8 +19,6 @@ from rlsched.ir.collection import without_collection
 from rlsched.ir.workload import Workload
 from rlsched.space import Candidate, Extensions
 from rlsched.targets import Target
-
-SAMPLED, RESTARTED, IMITATED = range(3)
 
 
 class Task(NamedTuple):
@@ -50,10 +48,10 @@ class Fast(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """One to play. `kind` is SAMPLED, RESTARTED or IMITATED, and `fastest` begins with the best."""
+    """One to play. `fastest` begins with the best, and one of them is followed if the episode `imitates`."""
 
     task: Task
-    kind: int
+    imitates: bool
     fastest: Sequence[Fast]
     seed: int
 
@@ -67,7 +65,7 @@ class Comparison(NamedTuple):
 
 
 class Experience(NamedTuple):
-    """`reward` is that of a SAMPLED episode, less that of its task's fastest kernel."""
+    """`reward` is that of a sampled episode, less that of its task's fastest kernel."""
 
     comparisons: list[Comparison]
     reward: float | None = None
@@ -94,47 +92,36 @@ def _imitated(root: Node, fastest: Sequence[Fast], within: float, random: np.ran
     return Experience(comparisons)
 
 
-def _endings(
-    path: Rollout, step: int, is_restart: bool, settings: Settings, random: np.random.Generator
-) -> dict[int, list[Candidate]]:
-    """By their numbers, some moves at a step of the path, and where the policy's likeliest moves lead from each.
+def _endings(node: Node, settings: Settings, random: np.random.Generator) -> dict[int, list[Candidate]]:
+    """By their numbers, some of a state's moves, and where the policy's likeliest moves lead from each.
 
-    A restart's own move may also end as it did before, and a primitive may be the last. So a fast kernel counts
-    before the policy can make it.
+    A primitive may also be the last, so that it counts before the policy has learned to stop.
     """
-    node, taken = path.steps[step]
     drawn = np.argsort(-node.logits / settings.temperature - random.gumbel(size=len(node.moves))).tolist()
     # Among so many primitives, stop would seldom be drawn.
-    legal = filter(node.is_legal, dict.fromkeys([taken] * is_restart + [0] * node.state.is_free + drawn))
+    legal = filter(node.is_legal, dict.fromkeys([0] * node.state.is_free + drawn))
     endings = {n: [sample(node.child(n), random, 0).candidate] for n in itertools.islice(legal, settings.moves)}
     for number in endings if node.state.is_free else ():
         endings[number].append(node.moves[number].result)
-    if is_restart:
-        endings[taken].append(path.candidate)
     return endings
 
 
 def _experience(actor: Actor, episode: Episode) -> Experience:
-    (task, kind, fastest, seed), settings = episode, actor.settings
+    (task, imitates, fastest, seed), settings = episode, actor.settings
     root, random = actor.root(task), np.random.default_rng(seed)
-    if kind == IMITATED:
+    if imitates:
         return _imitated(root, fastest, settings.imitated_within, random)
-    is_restart = kind == RESTARTED
-    if is_restart:
-        path = follow(root, fastest[int(random.integers(min(settings.restart_from, len(fastest))))].choices)
-    else:
-        path = sample(root, random)
-    steps = random.permutation(len(path.steps))[: settings.states]
-    endings = [_endings(path, step, is_restart, settings, random) for step in steps]
+    path = sample(root, random)
+    nodes = [path.steps[n][0] for n in random.permutation(len(path.steps))[: settings.states]]
+    endings = [_endings(node, settings, random) for node in nodes]
     candidates = list(dict.fromkeys([path.candidate, *(c for own in endings for ends in own.values() for c in ends)]))
     reward_of = dict(zip(candidates, _rewards(actor, episode, candidates), strict=True))
     comparisons = []
-    for step, own in zip(steps, endings, strict=True):
+    for node, own in zip(nodes, endings, strict=True):
         rewards = np.array([max(map(reward_of.__getitem__, ends)) for ends in own.values()], np.float32)
         if len(rewards) > 1:
-            comparisons.append(Comparison(path.steps[step][0].rows[[*own]], rewards - rewards.max(), 0 * rewards))
-    is_reported = fastest and not is_restart
-    return Experience(comparisons, reward_of[path.candidate] + fastest[0].log_seconds if is_reported else None)
+            comparisons.append(Comparison(node.rows[[*own]], rewards - rewards.max(), 0 * rewards))
+    return Experience(comparisons, reward_of[path.candidate] + fastest[0].log_seconds if fastest else None)
 
 
 @without_collection()

@@ -43,8 +43,6 @@ class Settings:
     temperature: float = 2.0  # those are drawn more evenly than the policy would, so that it can change its mind
     worst_loss: float = 1.0  # counted for a move, or avoiding hopeless ones would outweigh choosing among the good
     fastest: int = 6  # kernels of a workload, whose timings correct the rewards and which are imitated
-    restart_from: int = 3  # of those
-    restart_share: float = 0.5  # of episodes and timed rollouts, those that go the way to a fast kernel
     imitation_share: float = 0.0  # of episodes, those that imitate a workload's fastest kernels; 1 is imitation alone
     imitated_within: float = 0.05  # log seconds; a kernel this much slower than the best is imitated 1/e as often
     replay: int = 3000  # the latest comparisons, which batches are drawn from
@@ -76,9 +74,9 @@ class Settings:
         )
 
 
-_SHARES = ("explore", "ranked_share", "restart_share", "imitation_share")
+_SHARES = ("explore", "ranked_share", "imitation_share")
 _COUNTS = ("episodes", "batch", "policy_steps", "visit_kernels", "tournament", "fit_workloads", "fit_kernels")
-_LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest", "restart_from"), 1)
+_LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest"), 1)
 _LEAST |= {"cost_model_width": 1, "policy_width": 1, "temperature": 0.001, "imitated_within": 0.001}
 _LEAST |= dict.fromkeys(("moves", "cost_model_members", "visit_kernels", "fit_kernels"), 2)
 _MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}

@@ -1,14 +1,13 @@
 """One visit to a workload: propose kernels with the policy, and time them. This runs in the workers, without torch."""
 
-import functools
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rlsched.agents.search.tree import Node, restart, sample
+from rlsched.agents.search.tree import Node, sample
 from rlsched.agents.training.rollouts import Actor, Task
 from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
@@ -29,7 +28,6 @@ class Visit(NamedTuple):
 
     actor: Actor
     task: Task
-    fastest: Sequence[Mapping[str, Any]]  # the choices of the task's best kernels
     again: Sequence[tuple[Record, Artifact | None]]
     known: Collection[str]  # the codes of all its kernels
     seconds: float
@@ -66,7 +64,7 @@ class Proposals:
             else [State.start(*self._visit.task, extensions, agent.is_free, plain=True).candidate]
         )
         others = (self._next() for _ in range(_ATTEMPTS * settings.visit_kernels))
-        for candidate in itertools.chain(first, [self._sampled(self._root, 0)], others):
+        for candidate in itertools.chain(first, [self._sampled(0)], others):
             if not candidate.reason and candidate.schedule not in seen and not self._has_failed(candidate):
                 seen.add(candidate.schedule)
                 self.made.append(candidate)
@@ -87,33 +85,20 @@ class Proposals:
     @without_collection()
     def _next(self) -> Candidate:
         agent, _, settings = self._visit.actor
-        is_ranked, restarts = self._random.random(2) < (settings.ranked_share, settings.restart_share)
-        draw = (
-            self._near_the_best if restarts and self._visit.fastest else functools.partial(self._sampled, self._root, 1)
-        )
-        candidate = draw()
-        if is_ranked and (
-            valid := [own for own in (candidate, *(draw() for _ in range(settings.tournament - 1))) if not own.reason]
-        ):
+        is_ranked, candidate = self._random.random() < settings.ranked_share, self._sampled(1)
+        others = (self._sampled(1) for _ in range(settings.tournament - 1))
+        if is_ranked and (valid := [own for own in (candidate, *others) if not own.reason]):
             # Optimism sends the timings to where the ensemble disagrees.
             mean, spread = agent.predict([analysis_of(own, self._visit.task.target) for own in valid])
             return valid[(mean - spread).argmin()]
-        self.on_policy.update([candidate] * (not (restarts and self._visit.fastest)))
+        self.on_policy.add(candidate)
         return candidate
 
-    def _sampled(self, start: Node, temperature: float) -> Candidate:
+    def _sampled(self, temperature: float) -> Candidate:
         explore = self._visit.actor.settings.explore * bool(temperature)
-        steps, candidate = sample(start, self._random, temperature, explore)
+        steps, candidate = sample(self._root, self._random, temperature, explore)
         self._tried.update(node for node, _ in steps)
         return candidate
-
-    def _near_the_best(self) -> Candidate:
-        random, (space, _, is_free), fastest = self._random, self._root.state, self._visit.fastest
-        choices = fastest[int(random.integers(min(self._visit.actor.settings.restart_from, len(fastest))))]
-        if is_free or random.random() < 0.5 or not (mutations := space.mutations(parent := space.complete(choices))):
-            return self._sampled(restart(self._root, choices, random), 1.5)
-        _, position, value = mutations[random.integers(len(mutations))]
-        return space.vary(parent, position, value, True)
 
 
 def visit(batches: Batches, request: Visit) -> Result:

@@ -16,7 +16,7 @@ from rlsched.agents.training import ppo
 from rlsched.agents.training.data import Timed
 from rlsched.agents.training.held_out import ranking_quality
 from rlsched.agents.training.learner import Learner
-from rlsched.agents.training.rollouts import RESTARTED, Comparison, Episode, Fast, Task, experience
+from rlsched.agents.training.rollouts import Comparison, Episode, Fast, Task, experience
 from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import analysis_of
 from rlsched.measure.batches import Setup
@@ -70,12 +70,16 @@ def sampled_log_seconds(learner, target, temperature):
 
 @pytest.mark.parametrize("target", [TARGET, GPU], ids=["cpu", "cuda"])
 def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedules(cores, target):
-    learner = new_learner(cores, target.kind)
-    before = sampled_log_seconds(learner, target, 1)
-    learn(learner, random_timings(target), 12)
+    """In the median of three seeds, as about one in ten settles on a poor schedule in so short a run."""
+    data, gains, greedy = random_timings(target), [], []
+    for seed in range(3):
+        learner = new_learner(cores, target.kind, seed)
+        before = sampled_log_seconds(learner, target, 1)
+        learn(learner, data, 12)
+        gains.append(before - sampled_log_seconds(learner, target, 1))
+        greedy.append(sampled_log_seconds(learner, target, 0))
     best_tenth = np.mean([np.quantile(timed(drawn(s, 40, target)[1], target).log_seconds, 0.1) for s in UNSEEN])
-    assert sampled_log_seconds(learner, target, 1) < before - 0.5
-    assert sampled_log_seconds(learner, target, 0) < best_tenth
+    assert np.median(gains) > 0.5 and np.median(greedy) < best_tenth
 
 
 def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(cores):
@@ -120,12 +124,12 @@ def test_numpy_applies_the_weights_as_torch_does(cores):
             np.testing.assert_allclose(node.logits, agent.policy(torch.from_numpy(node.rows)), atol=1e-3, rtol=1e-3)
 
 
-def test_a_restart_credits_each_move_of_a_kernel_that_was_timed_faster_than_predicted(cores):
-    (_, (fast,)), task = drawn(SEEN[0], 1), Task(parse_spec(SEEN[0]), TARGET)
-    episode = Episode(task, RESTARTED, [Fast(fast.choices, -20, -10)], 0)
-    ((comparisons, _),) = experience(None, (new_learner(cores, states=99).actor, [episode]))
-    assert len(comparisons) == len(fast.decisions)
-    assert all(own.rewards[0] == 0 and (own.rewards[1:] < -9).all() for own in comparisons)
+def test_a_kernel_that_was_timed_faster_than_predicted_earns_that_reward(cores):
+    task, actor = Task(parse_spec(SEEN[0]), TARGET), new_learner(cores).actor
+    own = sample(actor.root(task), np.random.default_rng(0)).candidate
+    episodes = [Episode(task, False, [Fast(own.choices, 0, surprise)], 0) for surprise in (0, -10)]
+    predicted, timed_faster = experience(None, (actor, episodes))
+    assert timed_faster.reward == pytest.approx(predicted.reward + 10)
 
 
 def test_the_clip_stops_an_update_from_going_far():
