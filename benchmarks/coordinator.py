@@ -21,7 +21,7 @@ from rlsched.agents.training.collector import Collector
 from rlsched.agents.training.learner import Learner
 from rlsched.agents.training.rollouts import Task
 from rlsched.agents.training.settings import Settings
-from rlsched.agents.training.visits import Result, Visit
+from rlsched.agents.training.visits import Result, Visit, to_time_again
 from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
@@ -59,7 +59,7 @@ class Idle(NodeService):
         )
         times = dict(zip(codes, np.random.default_rng().uniform(1e-3, 3e-3, len(codes)).tolist(), strict=True))
         records = [Record(code, list(candidate.schedule.trace), candidate.choices, times[code]) for code in codes]
-        artifacts = {code: Artifact(code * 2000, bytes(8000), (), (0,)) for code in codes if times[code] < 1.5e-3}
+        artifacts = {own.code: Artifact(own.code * 2000, bytes(8000), (), (0,)) for own in to_time_again(records)}
         return Result(
             records, [analysis_of(candidate, request.task.target).table] * len(codes), times, artifacts, [], 0
         )

@@ -20,7 +20,7 @@ from rlsched.measure import retiming
 from rlsched.measure.cores import Cores
 from rlsched.measure.locks import sharing_the_cpu
 from rlsched.measure.pool import Failure
-from rlsched.measure.records import Record, Records
+from rlsched.measure.records import Records
 from rlsched.measure.session import Session
 from rlsched.measure.stalls import Stalled
 
@@ -88,7 +88,7 @@ class Collector:
             task = tasks[int((turns * random.uniform(0.5, 1, len(tasks))).argmin())]
             self._visits[task] += 1
             earlier = timed.records if (timed := self._data.get(task)) else []
-            again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in _to_time_again(earlier)]
+            again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in visits.to_time_again(earlier)]
             known = {own.code for own in earlier}
             yield Visit(actor, task, again, known, seconds, int(random.integers(1 << 62)), self._failed_of(task))
             if time.monotonic() > deadline - seconds / 3:
@@ -138,7 +138,7 @@ class Collector:
             self._data[request.task] = timed = Timed(list(records.values()), [*timed.tables, *(own for _, own in new)])
         built = self._artifacts.get(request.task, {}) | result.artifacts
         self._artifacts[request.task] = {
-            own.code: built[own.code] for own in _to_time_again(timed.records) if own.code in built
+            own.code: built[own.code] for own in visits.to_time_again(timed.records) if own.code in built
         }
         self.timings += len(new)
         return [
@@ -146,8 +146,3 @@ class Collector:
             for own in revised
             if own.code in result.on_policy
         ]
-
-
-def _to_time_again(earlier: Sequence[Record]) -> list[Record]:
-    """Up to two baselines, and then the fastest kernels, whose times are biased low."""
-    return list({own.code: own for own in (*retiming.baselines(earlier)[:2], *retiming.fastest(earlier, 2))}.values())

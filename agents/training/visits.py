@@ -13,13 +13,13 @@ from rlsched.backends.artifact import Artifact
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.ir.collection import without_collection
+from rlsched.measure import retiming
 from rlsched.measure.batches import Batches
 from rlsched.measure.records import Record
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate
 
 _FEWEST = 4  # new kernels in a visit, however long they take
-_WORTH_KEEPING = 1.5  # A kernel within this ratio of the fastest may be timed again, so its code is sent back.
 _ATTEMPTS = 3  # for each kernel of a visit, as a small space soon has no new ones
 
 
@@ -101,6 +101,11 @@ class Proposals:
         return candidate
 
 
+def to_time_again(earlier: Sequence[Record]) -> list[Record]:
+    """Up to two baselines, and then the fastest kernels, whose times are biased low."""
+    return list({own.code: own for own in (*retiming.baselines(earlier)[:2], *retiming.fastest(earlier, 2))}.values())
+
+
 def visit(batches: Batches, request: Visit) -> Result:
     """A job for `Cores`."""
     (workload, target), proposals = request.task, Proposals(request)
@@ -111,11 +116,14 @@ def visit(batches: Batches, request: Visit) -> Result:
     times = {own.artifact.digest: own.seconds for own in timings}
     places = {own.artifact.digest: own.position - first for own in timings if own.position >= first}
     new = {code: proposals.made[place] for code, place in places.items() if code not in request.known}
+    records = [Record(code, list(own.schedule.trace), own.choices, times[code]) for code, own in new.items()]
+    # Artifacts are most of a result's bytes, so only those go back that the coordinator lacks and is likely to want.
+    wanted = {own.code for own in to_time_again(records)} | {own.code for own, built in request.again if not built}
     return Result(
-        [Record(code, list(own.schedule.trace), own.choices, times[code]) for code, own in new.items()],
+        records,
         [proposals.tables[places[code]] for code in new],
         times,
-        {own.artifact.digest: own.artifact for own in timings if own.seconds < _WORTH_KEEPING * min(times.values())},
+        {own.artifact.digest: own.artifact for own in timings if own.artifact.digest in wanted},
         [code for code, candidate in new.items() if candidate in proposals.on_policy],
         proposals.masked,
     )
