@@ -94,7 +94,7 @@ class Builder:
         with sharing_the_cpu():
             return run_all(self._pool, self._start, [(s, target, passes, sent) for s in schedules], self.timeout)
 
-    def validate(self, passes: Sequence[tuple[int, Pass]]) -> None:
+    def validate_passes(self, passes: Sequence[tuple[int, Pass]]) -> None:
         if passes and self.hooks[0]:
             raise Error("a build hook does its own lowering; give the passes to rlsched.backends.build inside it")
 
@@ -103,7 +103,7 @@ class Builder:
 
         Workers import a pass by name, so old ones might not find it, or might run it as it was before an edit.
         """
-        self.validate(passes)
+        self.validate_passes(passes)
         digest = fingerprint(*passes)
         if self._path != sys.path or self._passes not in ("", digest):
             self.close()

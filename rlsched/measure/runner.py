@@ -197,7 +197,7 @@ class Runner:
         self._workload: str | None = None
         self._is_preparing = False
 
-    def validate(self, target: Target) -> None:
+    def validate_target(self, target: Target) -> None:
         if self.flush_cache and isinstance(target, CpuTarget):
             raise Error("flush_cache is for GPUs; on a CPU, flush in an evaluate hook")
 
@@ -205,7 +205,7 @@ class Runner:
     def warm_up(self, target: Target) -> Worker:
         """Start the worker, without waiting for it."""
         backends.require_device(target)
-        self.validate(target)
+        self.validate_target(target)
         self._stop_when_idle(None)
         if self._worker is None or not self._worker.is_alive or target != self._target:
             self.close()

@@ -78,8 +78,8 @@ class Session:
             next(steps(Schedule.of(workload), target, passes))  # Refuses a bad phase here, and not in each build.
         self.workload, self.target, self.records = workload, target, records
         self.builder, self.runner = builder or shared_workers()[0], runner or shared_workers()[1]
-        self.builder.validate(passes)
-        self.runner.validate(target)
+        self.builder.validate_passes(passes)
+        self.runner.validate_target(target)
         self.passes, self.constants = tuple(passes), constants
         extras = [*self.builder.hooks, *self.runner.hooks, self.runner.flush_cache or None]
         self.setting = setting_of(target, extras + [part for pair in self.passes for part in pair])
