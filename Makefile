@@ -25,7 +25,8 @@ lint: install
 	$(BIN)/lint-imports
 
 pytest: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 -m "not alone"
+	$(BIN)/pytest -q -m alone
 
 fuzz: install
 	$(BIN)/python -m tests.backends.cpu.fuzz --count 22000

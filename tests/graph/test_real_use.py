@@ -238,6 +238,7 @@ print(rlsched.report().measured, [(row.before, row.after) for row in rlsched.rep
 """
 
 
+@pytest.mark.alone
 def test_verdicts_are_timed_stored_and_obeyed(planned):
     check(network(), batch, trials=3)
     report = rlsched.report()
