@@ -29,7 +29,7 @@ Sessions = Callable[[Task, Records | None], Session]
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")]
 _FAILURE_KINDS += ["wrong result", "stalled"]
 _SMALL = {"cpu": 3e7, "cuda": 3e9}  # points, beyond which a workload's kernels take longer to time than to build
-_HOPELESS_AFTER = 8  # Training gives up after this many timeouts if no kernel has worked.
+_HOPELESS_AFTER = 8  # Training gives up after this many failed kernels if none has worked.
 
 
 class Collector:
