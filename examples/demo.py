@@ -22,8 +22,6 @@ def main(minutes: str = "2") -> None:
     print(f"Training for {minutes} minutes on real timings. To watch: .venv/bin/tensorboard --logdir runs")
     print("The greedy share is the policy's speed on shapes that it never trains on; the package's is 1.", flush=True)
     options = ["--start-from", "random", "--suite", "matmul", "--target", "cpu", "--minutes", minutes, "--out", run]
-    # So short a run does better with more updates, and with brief visits to more workloads whose kernels build quickly.
-    options += ["--learning", "0.5", "--set", "visit_seconds=1", "--set", "code_cost=0.0006"]
     subprocess.run([sys.executable, "-m", "rlsched", "train", *options], check=True)
 
     inputs = torch.randn(200, 300), torch.randn(720, 300), torch.randn(720)

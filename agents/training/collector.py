@@ -29,6 +29,7 @@ Sessions = Callable[[Task, Records | None], Session]
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")]
 _FAILURE_KINDS += ["wrong result", "stalled"]
 _SMALL = {"cpu": 3e7, "cuda": 3e9}  # points, beyond which a workload's kernels take longer to time than to build
+_FEWEST_VISITS = 5  # of a worker in a round. A short run learns more from more workloads than from longer visits.
 _HOPELESS_AFTER = 8  # Training gives up after this many failed kernels if none has worked.
 
 
@@ -82,7 +83,7 @@ class Collector:
         actor, settings = self._learner.actor, self._learner.settings
         sizes = np.array([task.workload.points for task in tasks]) / _SMALL[tasks[0].target.kind]
         costs = 1 + 16 * sizes if actor.agent.is_free else np.sqrt(1 + sizes)  # Plain loops are slow.
-        seconds = min(settings.visit_seconds, max(0.1, deadline - time.monotonic()))
+        seconds = min(settings.visit_seconds, max(0.1, (deadline - time.monotonic()) / _FEWEST_VISITS))
         while not self.is_done:
             turns = costs * [self._visits[task] + 0.5 for task in tasks]
             task = tasks[int((turns * random.uniform(0.5, 1, len(tasks))).argmin())]

@@ -1,6 +1,7 @@
 """Learning from timings: fit the cost model, and improve the policy against it. Nothing is measured here."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +31,7 @@ class Learner:
             agent.cost_model.parameters(), weight_decay=settings.cost_model_decay, fused=True
         )
         self._improving = torch.optim.Adam(agent.policy.parameters(), betas=(0.9, 0.99), fused=True)
+        self._early_entropy = 0 if agent.cost_model.seen.any() else settings.early_entropy
         self._ranged: dict[Task, int] = {}
         self._recent = collections.deque[Comparison](maxlen=settings.replay)
 
@@ -56,11 +58,12 @@ class Learner:
     @torch.enable_grad()
     def update(self, data: Data, tasks: Sequence[Task], done: float) -> dict[str, float]:
         """One update on workloads drawn from `tasks`, with the share `done` of the budget gone. Returns its figures."""
-        settings, rate = self.settings, self._rate * (1 - 0.9 * min(1, done))
+        settings, rate = self._scheduled(data, min(1, done)), self._rate * (1 - 0.9 * min(1, done))
         self._fitting.param_groups[0]["lr"] = settings.cost_model_rate * rate
         self._improving.param_groups[0]["lr"] = settings.learning_rate * rate
         figures = {"cost_model/loss": self._fit(data)}
-        episodes, actor = [self._episode(data, tasks) for _ in range(settings.episodes)], self.actor
+        episodes = [self._episode(data, tasks) for _ in range(settings.episodes)]
+        actor = self.actor._replace(settings=settings)
         size = -(-len(episodes) // (4 * self._cores.workers))
         jobs = [(actor, episodes[start : start + size]) for start in range(0, len(episodes), size)]
         played = [own for result in succeeded(self._cores.run_all(experience, jobs)) for own in result]
@@ -72,6 +75,15 @@ class Learner:
         if rewards := [own.reward for own in played if own.reward is not None]:
             figures["ppo/predicted_reward"] = float(np.mean(rewards))
         return figures
+
+    def _scheduled(self, data: Data, done: float) -> Settings:
+        """The settings, with the present values of those that change during a run."""
+        settings, timings = self.settings, sum(len(timed.records) for timed in data.values())
+        return dataclasses.replace(
+            settings,
+            entropy_weight=settings.entropy_weight + self._early_entropy * (1 - done) ** 2,
+            code_cost=settings.code_cost * (settings.few_timings / max(timings, settings.few_timings)) ** 0.5,
+        )
 
     def _fit(self, data: Data) -> float:
         model = self.agent.cost_model

@@ -53,7 +53,7 @@ def train(
     start_from: str | os.PathLike[str] | None = None,
     mode: str | None = None,
     minutes: float = 10,
-    learning: float = 0.35,
+    learning: float = 0.5,
     settings: Mapping[str, Any] | None = None,
     seed: int | None = None,
     rules: Sequence[Rule] = (),

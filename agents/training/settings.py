@@ -32,7 +32,8 @@ class Settings:
     fit_kernels: int = 8  # of each of those
     outlier: float = 0.1  # errors in log seconds beyond this count linearly, so a disturbed timing does little harm
     pessimism: float = 1.0  # a modelled reward is lowered by this many of the ensemble's standard deviations
-    code_cost: float = 2e-4  # and by this much for each unrolled statement, so that kernels are quick to build
+    code_cost: float = 6e-4  # and by this much for each unrolled statement, so that kernels are quick to build
+    few_timings: int = 3000  # beyond these, that cost falls with the square root of their number
     primitive_cost: float = 0.15  # and in free mode by this much for each primitive, so that the policy stops
     # The policy
     policy_width: int = 128
@@ -47,8 +48,9 @@ class Settings:
     imitated_within: float = 0.05  # log seconds; a kernel this much slower than the best is imitated 1/e as often
     replay: int = 3000  # the latest comparisons, which batches are drawn from
     batch: int = 256  # comparisons
-    policy_steps: int = 10  # gradient steps in one update
+    policy_steps: int = 16  # gradient steps in one update
     entropy_weight: float = 0.015  # a move that loses this much log speed is 1/e as likely
+    early_entropy: float = 0.15  # more at first from random weights, or the policy settles on its first fair choice
     clip: float = 0.3  # PPO's limit on the ratio of new to old probabilities
     largest_gradient: float = 0.1  # the norm that the policy's gradient is clipped to
     fine_tuning: float = 0.3  # a run that starts from trained weights has both learning rates multiplied by this
@@ -76,7 +78,7 @@ class Settings:
 
 _SHARES = ("explore", "ranked_share", "imitation_share")
 _COUNTS = ("episodes", "batch", "policy_steps", "visit_kernels", "tournament", "fit_workloads", "fit_kernels")
-_LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest"), 1)
+_LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest", "few_timings"), 1)
 _LEAST |= {"cost_model_width": 1, "policy_width": 1, "temperature": 0.001, "imitated_within": 0.001}
 _LEAST |= dict.fromkeys(("moves", "cost_model_members", "visit_kernels", "fit_kernels"), 2)
 _MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}

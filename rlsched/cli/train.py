@@ -39,7 +39,7 @@ def train(
     ] = None,
     mode: Annotated[str | None, typer.Option(help="guided, or free for bare primitives.")] = None,
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 10,
-    learning: Annotated[float, typer.Option(help="The share of the time spent learning; 1 measures nothing.")] = 0.35,
+    learning: Annotated[float, typer.Option(help="The share of the time spent learning; 1 measures nothing.")] = 0.5,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter; may be repeated.")
     ] = None,
