@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint pytest fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
+.PHONY: install demo test lint pytest conformance fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
 .PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-train gpu-race
 
 install: $(VENV)/installed
@@ -27,6 +27,10 @@ lint: install
 pytest: install
 	$(BIN)/pytest -q -n 2 -m "not alone"
 	$(BIN)/pytest -q -m alone
+
+# It resumes from runs/conformance, and writes docs/operators.md.
+conformance: install
+	$(BIN)/python -m tests.frontend.conformance
 
 fuzz: install
 	$(BIN)/python -m tests.backends.cpu.fuzz --count 22000

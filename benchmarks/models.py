@@ -5,6 +5,7 @@ Each figure comes from a new process, and the weights from Hugging Face.
 
 import argparse
 import io
+import itertools
 import json
 import os
 import resource
@@ -18,11 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from timing import geometric_mean, own_core, side_by_side
 
 import rlsched
 from rlsched import backends
+from rlsched.graph.backend import _Dispatcher
 from rlsched.graph.bindings import Bindings
 
 MODELS = {
@@ -31,6 +34,11 @@ MODELS = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "wav2vec2": ("facebook/wav2vec2-base-960h", "AutoModelForCTC"),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+}
+# These show what is left to PyTorch and to Python, and are raced only when they are named.
+OTHERS = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
+    "whisper": ("openai/whisper-base", "AutoModelForSpeechSeq2Seq"),
 }
 PROMPT, GENERATED = 64, 32  # tokens
 
@@ -45,10 +53,40 @@ class FirstOutput(torch.nn.Module):
         return self.model(x, **({} if mask is None else {"attention_mask": mask}), **self.options)[0]
 
 
+class UNet(torch.nn.Module):
+    """With bilinear resizing and random weights."""
+
+    def __init__(self, widths: tuple[int, ...] = (3, 16, 32, 64)) -> None:
+        super().__init__()
+        pairs = list(itertools.pairwise(widths))
+        self.down = torch.nn.ModuleList(self._block(*pair) for pair in pairs)
+        self.up = torch.nn.ModuleList(self._block(narrow + wide, narrow) for narrow, wide in pairs[:0:-1])
+
+    @staticmethod
+    def _block(inputs: int, outputs: int) -> torch.nn.Module:
+        convolution = torch.nn.Conv2d(inputs, outputs, 3, padding=1)
+        return torch.nn.Sequential(convolution, torch.nn.BatchNorm2d(outputs), torch.nn.ReLU(inplace=True))
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
+        skips = []
+        for block in self.down:
+            skips.append(x := block(F.max_pool2d(x, 2) if skips else x))
+        for block, skip in zip(self.up, skips[-2::-1], strict=True):
+            x = block(torch.cat([skip, F.interpolate(x, skip.shape[2:], mode="bilinear")], 1))
+        return (x,)
+
+
 def load(name: str, batch: int) -> tuple[FirstOutput, tuple[torch.Tensor, ...]]:
-    repository, kind = MODELS[name]
-    model = getattr(transformers, kind).from_pretrained(repository)
     torch.manual_seed(0)
+    if name == "unet":
+        return FirstOutput(UNet()), (torch.randn(batch, 3, 128, 128),)
+    repository, kind = (MODELS | OTHERS)[name]
+    model = getattr(transformers, kind).from_pretrained(repository)
+    if name == "whisper":
+        prompt = torch.randint(1000, 20000, (batch, 8))
+        return FirstOutput(model, decoder_input_ids=prompt, use_cache=False), (torch.randn(batch, 80, 3000),)
+    if name == "minilm":
+        return FirstOutput(model), (tokens := torch.randint(1000, 20000, (batch, 16)), torch.ones_like(tokens))
     if name == "distilgpt2":
         tokens = torch.randint(1000, 20000, (batch, PROMPT))
         return FirstOutput(model, use_cache=False), (tokens, torch.ones_like(tokens))
@@ -76,9 +114,10 @@ def first_call(name: str, batch: int, trials: int) -> dict[str, float]:
     for _ in range(3):
         run(*inputs)
     figures = {"seconds": seconds, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-    if trials > 0:
-        print(rlsched.report(), file=sys.stderr)
-    return figures | ({} if trials < 0 else {"measured": rlsched.report().measured})
+    if trials < 0:
+        return figures
+    print(report := rlsched.report(), file=sys.stderr)
+    return figures | ({"measured": report.measured, "left to PyTorch": report.left.total()})
 
 
 def onnx_runtime(model: FirstOutput, inputs: tuple[torch.Tensor, ...]) -> Callable[[], Any]:
@@ -92,20 +131,25 @@ def onnx_runtime(model: FirstOutput, inputs: tuple[torch.Tensor, ...]) -> Callab
     return lambda: session.run(None, feed)[0]
 
 
+def spent_in(owner: type, name: str) -> list[float]:
+    """The seconds of each later call of a method."""
+    method, seconds = getattr(owner, name), list[float]()
+
+    def timed_method(*given: Any) -> Any:
+        start, result = time.perf_counter(), method(*given)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    setattr(owner, name, timed_method)
+    return seconds
+
+
 def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, float]:
     """The memory and first-call figures come from other processes, since this one holds every contender."""
     native: list[float] = []
     chain = backends.chain
     backends.chain = lambda *given: lambda bases, run=chain(*given): native.append(timed(lambda: run(bases)))  # noqa: B008
-    watching: list[float] = []
-    current = Bindings.current
-
-    def timed_watch(*given: Any) -> Any:
-        start, binding = time.perf_counter(), current(*given)
-        watching.append(time.perf_counter() - start)
-        return binding
-
-    Bindings.current = timed_watch
+    watching, backend = spent_in(Bindings, "current"), spent_in(_Dispatcher, "__call__")
     model, inputs = load(name, batch)
     fast, figures = ours(model, trials), {}
     fast(*inputs)
@@ -114,8 +158,12 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
     figures["error"] = float((fast(*inputs) - expected).abs().max() / expected.abs().max())
     native.clear()
     watching.clear()
-    whole = sum(timed(calls["rlsched"]) for _ in range(3))
+    backend.clear()
+    whole = 0.0
+    while whole < 1:
+        whole += timed(calls["rlsched"])
     figures["share"], figures["watch's share"] = sum(native) / whole, sum(watching) / whole
+    figures["Python's share, without Dynamo's"] = 1 - sum(native) / sum(backend)
     if "inductor" in peers:
         torch._inductor.config.freezing = True
         frozen = torch.compile(model, dynamic=False)

@@ -12,6 +12,24 @@ class ScheduleError(Error):
     """A primitive is not legal here, or a postprocessor rejects the schedule."""
 
 
+class OutOfRange(Error, IndexError, RuntimeError):
+    """PyTorch raises the second of these in some operators, and the third in others."""
+
+
+class ZeroDivisor(Error, RuntimeError):
+    """PyTorch raises the second of these."""
+
+
+# The faults that a kernel can find in its inputs. Saved kernels hold these names.
+BAD_INDEX, ZERO_DIVISOR = "bad_index", "zero_divisor"
+FAULTS = {
+    BAD_INDEX: lambda: OutOfRange("an index is out of range; pass indices that are inside the tensor that they index"),
+    ZERO_DIVISOR: lambda: ZeroDivisor(
+        "an integer is divided by zero (PyTorch's ZeroDivisionError); pass divisors without a zero"
+    ),
+}
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, and the whole list."""
     names = list(known)

@@ -1,4 +1,4 @@
-"""Files of each stored format's version 1. Every later release must open them, so they are never made again."""
+"""Files of each version of each stored format. Every later release must open them, so they are never made again."""
 
 import contextlib
 import lzma
@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import rlsched
 from rlsched.agents.models.inference import read_weights, shipped_weights
@@ -64,3 +65,24 @@ def test_a_verdict_of_version_1():
     comparison = cache.read(FORMATS / "verdict-1.json")
     assert comparison.covers(16, 60) and not comparison.covers(17, None) and "measured faster" in comparison.reason
     assert "for j.1 in vector(4)" in str(replay(parse_spec("matmul:m=8,n=8,k=8"), comparison.trace))
+
+
+def test_a_saved_kernel_of_version_2():
+    """It is `lambda cache, row, at: cache.index_add_(0, at, row).sum(1)`."""
+    kernel, cache, row = (
+        rlsched.load(FORMATS / "kernel-2.json"),
+        np.ones((3, 4), np.float32),
+        np.ones((1, 4), np.float32),
+    )
+    assert kernel(cache, row, np.array([1])).tolist() == [4, 8, 4] and cache[:, 0].tolist() == [1, 2, 1]
+    with pytest.raises(IndexError):
+        kernel(cache, row, np.array([3]))
+
+
+def test_a_training_run_of_version_2(tmp_path):
+    """Without its weights, as for version 1."""
+    run = Run.open(shutil.copytree(FORMATS / "run-2", tmp_path / "run"))
+    ((task, records),) = run.data(run.records()).items()
+    assert task.workload == parse_spec("matmul:m=16,n=24,k=8") and len(records) >= 8
+    assert (run.from_random, run.seed, run.settings.learning_rate) == (True, 3, 0.002)
+    assert rlsched.tune("matmul:m=8,n=8,k=8", target="cpu", trials=0, policy=run.folder).report["guide"].endswith("run")

@@ -1,7 +1,7 @@
 """PyTorch's operators in terms of the operator library.
 
 A rule takes the arguments of the operator's schema, with views for tensors. An operator without a rule still traces
-if PyTorch composes it from operators that have one.
+if it decomposes into operators that have one. Views need none, as they are only strides.
 """
 
 import math
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from rlsched.errors import Error
+from rlsched.frontend.internals import overload_of
+from rlsched.frontend.tape import name_of
 from rlsched.ir.expr import Expr, call, cast, select
-from rlsched.ops import convolutions, elementwise, pooling, products, reductions, shapes
+from rlsched.ops import convolutions, elementwise, indexing, pooling, products, reductions, resampling, scans, shapes
 from rlsched.ops.builder import Builder, View
 from rlsched.ops.elementwise import Value, add, apply, binary, convert, divide, multiply, subtract, unary, where
 from rlsched.ops.reductions import Dims
@@ -24,15 +26,22 @@ Rule = Callable[..., Any]
 IGNORED_OPTIONS = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit", "path")
 
 
-# For the views that an in-place write can go through: the rule that writes the view's values back.
-PUT_BACK: dict[Rule, Rule] = {shapes.sliced: shapes.with_slice, shapes.picked: shapes.with_pick}
-OVERLAPPING = (shapes.expand, shapes.unfold)
+def _entry(function: Any) -> tuple[str, Rule | None]:
+    """An operator that works in place has the rule of the one that does not."""
+    name = name_of(function)
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return name, _FACTORIES.get(name) or _RULES.get(f"{name}.{overload_of(function)}") or _RULES.get(name)
 
 
-def find_rule(name: str, overload: str, builder: Builder) -> Rule | None:
-    if name in _FACTORIES:
-        return partial(_FACTORIES[name], builder)
-    return _RULES.get(f"{name}.{overload}") or _RULES.get(name)
+def has_rule(function: Any) -> bool:
+    return _entry(function)[1] is not None
+
+
+def find_rule(function: Any, builder: Builder) -> Rule:
+    name, rule = _entry(function)
+    if rule is None:
+        raise unsupported(name_of(function))
+    return partial(rule, builder) if name in _FACTORIES else rule
 
 
 def unsupported(name: str) -> Error:
@@ -98,15 +107,49 @@ def _triangle(side: int, x: View, diagonal: int = 0) -> View:
     return x.builder.compute(x.shape, element)
 
 
-def _put(x: View, indices: Sequence[View | None], value: View, accumulate: bool = False) -> View:
-    """`x[mask] = number`."""
-    mask, *others = indices
-    if others or mask is None or mask.dtype != "bool" or value.rank or accumulate:
-        raise unsupported("index_put, other than of one number under a mask,")
-    return where(mask.reshaped([*mask.shape, *[1] * (x.rank - mask.rank)]), _fill(x, value), x)
+def _accumulated(reducer: str, x: View, dim: int, dtype: torch.dtype | None = None) -> View:
+    x = _to(x, dtype)
+    return _to(scans.scan(reducer, x if x.dtype == "float32" else convert(x, "int64"), dim), dtype)
 
 
-def _times(x: Value, factor: float) -> Value:
+def _search(
+    rows: View, values: Value, out_int32: bool = False, right: bool = False, side: str = "left", sorter: Any = None
+) -> View:
+    values = values if isinstance(values, View) else _full(rows.builder, (), values)
+    rows = rows if sorter is None else indexing.gather(rows, -1, sorter)
+    return convert(indexing.search_sorted(rows, values, right or side == "right"), "int32" if out_int32 else "int64")
+
+
+def _embedding_bag(
+    table: View,
+    indices: View,
+    offsets: View,
+    scale_gradients: bool = False,
+    mode: int = 0,
+    is_sparse: bool = False,
+    weights: View | None = None,
+    has_end: bool = False,
+    padding: int = -1,
+) -> View:
+    return indexing.embedding_bag(table, indices, offsets, ("sum", "mean", "max")[mode], weights, has_end, padding)
+
+
+def _nearest(name: str, x: View, sizes: Sequence[int], *factors: float | None) -> View:
+    """PyTorch's own operator says which pixels it copies, as that depends on how it rounds."""
+    sides, factors = x.shape[-len(sizes) :], (*factors, *[None] * len(sizes))[: len(sizes)]
+    sources = []
+    for dim, ramp in enumerate(torch.meshgrid(*[torch.arange(n, device="cpu").float() for n in sides], indexing="ij")):
+        copied = getattr(torch.ops.aten, name).default(ramp[None, None].contiguous(), sizes, *factors)[0, 0]
+        sources.append(copied.movedim(dim, -1)[(0,) * (len(sizes) - 1)].long().tolist())
+    return resampling.nearest(x, sources, factors, "exact" in name)
+
+
+def _grid_sample(x: View, grid: View, mode: int, padding: int, align_corners: bool) -> View:
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return resampling.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
+
+
+def _times(x: Any, factor: float) -> Any:
     return x if factor == 1 else multiply(x, factor) if isinstance(x, View) else x * factor
 
 
@@ -154,8 +197,8 @@ def _lerp(a: Expr, b: Expr, weight: Expr) -> Expr:
 
 
 def _glu(x: View, dim: int = -1) -> View:
-    values, gates = shapes.split(x, [x.shape[dim] // 2] * 2, dim)
-    return multiply(values, unary("sigmoid", gates))
+    half = x.shape[dim] // 2
+    return multiply(shapes.sliced(x, dim, 0, half), unary("sigmoid", shapes.sliced(x, dim, half)))
 
 
 def _total(reducer: str, x: View, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> View:
@@ -254,14 +297,13 @@ def _concatenate(parts: Sequence[View], dim: int = 0) -> View:
     return shapes.concatenate([convert(part, dtype) for part in parts], dim)
 
 
-def _squeeze(x: View, dims: Dims = None) -> View:
-    return shapes.squeeze(x, range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims)
-
-
 _FACTORIES: dict[str, Rule] = {
     "full": _full,
     "zeros": lambda builder, shape, dtype=None: _full(builder, shape, 0.0, dtype),
     "empty": lambda builder, shape, dtype=None: _full(builder, shape, 0.0, dtype),
+    **dict.fromkeys(
+        ("empty_strided", "empty_permuted"), lambda builder, shape, _, dtype=None: _full(builder, shape, 0.0, dtype)
+    ),
     "ones": lambda builder, shape, dtype=None: _full(builder, shape, 1.0, dtype),
     "scalar_tensor": lambda builder, value, dtype=torch.float32: _full(builder, (), value, dtype),
     "arange": _arange,
@@ -307,7 +349,7 @@ ELEMENTWISE: dict[str, Rule] = {
 # A key is an operator, or one overload of it.
 _RULES: dict[str, Rule] = {
     # Copies and fills.
-    **dict.fromkeys(("alias", "detach", "clone", "lift_fresh_copy"), lambda x: x),
+    **dict.fromkeys(("clone", "lift_fresh_copy"), lambda x: x),
     **dict.fromkeys(("fill", "copy"), _fill),
     **dict.fromkeys(("zero", "zeros_like", "empty_like"), lambda x, dtype=None: _new_full(x, x.shape, 0, dtype)),
     **dict.fromkeys(("new_zeros", "new_empty"), lambda x, shape, dtype=None: _new_full(x, shape, 0, dtype)),
@@ -317,20 +359,9 @@ _RULES: dict[str, Rule] = {
     "new_full": _new_full,
     "_to_copy": _to,
     # Shapes.
-    **dict.fromkeys(("view.default", "_unsafe_view", "reshape"), shapes.reshape),
-    **dict.fromkeys(("split", "split_with_sizes", "unsafe_split"), shapes.split),
-    "permute": shapes.permute,
-    "transpose": shapes.transpose,
-    "t": lambda x: shapes.permute(x, range(min(x.rank, 2))[::-1]),
-    "expand": shapes.expand,
-    "squeeze": _squeeze,
-    "unsqueeze": shapes.unsqueeze,
-    "slice": shapes.sliced,
-    "select": shapes.picked,
-    "unbind": lambda x, dim=0: [shapes.picked(x, dim, position) for position in range(x.shape[dim])],
     "slice_scatter": shapes.with_slice,
     "select_scatter": shapes.with_pick,
-    "index_put": _put,
+    "diagonal_scatter": indexing.with_diagonal,
     "pixel_shuffle": shapes.pixel_shuffle,
     "pixel_unshuffle": shapes.pixel_unshuffle,
     "channel_shuffle": shapes.channel_shuffle,
@@ -338,8 +369,6 @@ _RULES: dict[str, Rule] = {
     "flip": shapes.flip,
     "roll": shapes.roll,
     "repeat": shapes.repeat,
-    **dict.fromkeys(("diagonal", "diagonal_copy"), shapes.diagonal),
-    "unfold": shapes.unfold,
     "pad": _pad,
     "constant_pad_nd": lambda x, widths, value=0: _pad(x, widths, "constant", value),
     "cat": _concatenate,
@@ -348,7 +377,28 @@ _RULES: dict[str, Rule] = {
     "triu": partial(_triangle, 1),
     **ELEMENTWISE,
     "glu": _glu,
+    # Indices from data.
+    "embedding": lambda table, indices, *_: indexing.embedding(table, indices),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
+    **dict.fromkeys(("index.Tensor", "_unsafe_index"), indexing.index),
+    "index_select": indexing.index_select,
+    "gather": lambda x, dim, indices, sparse_grad=False: indexing.gather(x, dim, indices),
+    "take": indexing.take,
+    "one_hot": indexing.one_hot,
+    **dict.fromkeys(("index_put", "_unsafe_index_put", "_index_put_impl"), lambda *args: indexing.index_put(*args[:4])),
+    "put": indexing.put,
+    **dict.fromkeys(("scatter", "scatter_reduce"), indexing.scatter),
+    "scatter_add": partial(indexing.scatter, reduce="sum"),
+    **dict.fromkeys(("index_copy", "index_reduce"), indexing.index_reduce),
+    "index_add": lambda x, dim, at, source, alpha=1: indexing.index_reduce(x, dim, at, _times(source, alpha), "sum"),
+    "index_fill": indexing.index_fill,
+    "masked_scatter": indexing.masked_scatter,
+    "searchsorted.Tensor": _search,
+    "bucketize.Tensor": lambda values, rows, out_int32=False, right=False: _search(rows, values, out_int32, right),
     # Reductions and norms.
+    **{f"cum{reducer}": partial(_accumulated, reducer) for reducer in ("sum", "prod")},
+    **{f"cum{reducer}": partial(scans.running_extreme, reducer) for reducer in ("max", "min")},
+    "logcumsumexp": scans.log_sum_exp,
     "sum": partial(_total, "sum"),
     "prod": partial(_total, "prod"),
     "nansum": lambda x, dims=None, keepdim=False, dtype=None: _total("sum", _without_nan(x), dims, keepdim, dtype),
@@ -389,6 +439,21 @@ _RULES: dict[str, Rule] = {
     **{f"avg_pool{n}d": partial(pooling.average_pool, n) for n in (1, 2, 3)},
     **{f"adaptive_avg_pool{n}d": pooling.adaptive_average_pool for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": pooling.adaptive_max_pool for n in (1, 2, 3)},
-    **{f"upsample_nearest{n}d.default": pooling.upsample_nearest for n in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{n}d.default": pooling.upsample_nearest for n in (1, 2, 3)},
+    **{f"max_pool{n}d_with_indices": partial(pooling.max_pool, n, with_positions=True) for n in (1, 2, 3)},
+    **{f"max_unpool{n}d": lambda *args: indexing.max_unpool(*args[:3]) for n in (2, 3)},
+    # Resampling.
+    **{
+        f"{name}{n}d.default": partial(_nearest, f"{name}{n}d")
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for n in (1, 2, 3)
+    },
+    **{
+        f"upsample_{name}.default": partial(resampling.resize, "cubic" if "cubic" in name else "linear", False)
+        for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
+    },
+    **{
+        f"_upsample_{name}2d_aa.default": partial(resampling.resize, name.removeprefix("bi"), True)
+        for name in ("bilinear", "bicubic", "lanczos")
+    },
+    **dict.fromkeys(("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
 }

@@ -2,7 +2,7 @@
 
 A number is the position of an output and null is None. A container is `{"tuple": [...]}`, `{"list": [...]}` or
 `{"dict": [[key, value], ...]}`; a subclass adds its "type" as "module:name", and a named tuple its "fields".
-`{"result": ..., "zero_divisor": n}` is a result that holds unless output n is true.
+`{"result": ..., "bad_index": n}` is a result that holds unless output n is true. It may name any of `FAULTS`, or none.
 """
 
 import collections
@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlsched.errors import Error
+from rlsched.errors import FAULTS, Error
 
 MAX_NESTING = 100
 
@@ -75,9 +75,8 @@ def pack(structure: Any, outputs: Sequence[Any]) -> Any:
             plain = [pack(item, outputs) for item in items]
         case {"dict": items}:
             plain = {key: pack(item, outputs) for key, item in items}
-        case {"result": result, "zero_divisor": flag}:
-            if pack(flag, outputs):
-                raise Error("an integer is divided by zero (PyTorch's ZeroDivisionError); pass divisors without a zero")
+        case {"result": result, **flags} if flags.keys() <= FAULTS.keys():
+            raise_faults(flags, outputs)
             return pack(result, outputs)
         case _:
             raise Error(f"{structure!r} does not describe a result of {len(outputs)} outputs; trace the function again")
@@ -87,6 +86,18 @@ def pack(structure: Any, outputs: Sequence[Any]) -> Any:
     base: Any = type(plain)
     kind = name.kind if isinstance(name, _TypeName) else _imported(name, base)
     return _made(kind or _stand_in(base, tuple(structure.get("fields", ()))), plain)
+
+
+def result_and_flags(structure: Any) -> tuple[Any, dict[str, int]]:
+    if not (isinstance(structure, dict) and "result" in structure):
+        return structure, {}
+    return structure["result"], {kind: structure[kind] for kind in FAULTS if kind in structure}
+
+
+def raise_faults(flags: Mapping[Any, Any], outputs: Sequence[Any]) -> None:
+    for kind, flag in flags.items():
+        if pack(flag, outputs):
+            raise FAULTS[kind]()
 
 
 def _made(kind: Any, items: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rlsched.backends.cpu.codegen import aligned
-from rlsched.graph.tape import Value
+from rlsched.frontend.tape import Value
 
 
 def place(lives: Mapping[Value, tuple[int, int]], start: int) -> tuple[dict[Value, int], int]:

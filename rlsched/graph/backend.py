@@ -9,12 +9,13 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from rlsched import backends
 from rlsched.backends import cuda
 from rlsched.errors import Error, suggest
+from rlsched.frontend import internals
 from rlsched.frontend.precision import full_precision
+from rlsched.frontend.tape import Tape, tensor_leaves
 from rlsched.graph import calls
 from rlsched.graph.calls import Model
 from rlsched.graph.check import FirstCall
@@ -26,7 +27,7 @@ from rlsched.graph.marking import UNSUPPORTED_DTYPE, mark
 from rlsched.graph.plan import Plan
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.graph.report import LOST_TO_PYTORCH, Summary
-from rlsched.graph.tape import Tape, tensor_leaves
+from rlsched.graph.translation import Translations
 from rlsched.ir.workload import Workload
 from rlsched.runtime import forks
 from rlsched.runtime.marks import address
@@ -40,14 +41,15 @@ _MOST_COUNTED = 4096  # shapes
 _COMPILING = forks.lock()
 
 # Why a call ran in PyTorch, and after the semicolon what to do about it.
-_RECORDED = "it was the first call of its shape, which is recorded; keep to a few shapes"
+_RECORDED = "it was the first call of its shape, which is compiled; keep to a few shapes"
 _NEW_SHAPE = "its shape had not come often enough to be compiled; pad the inputs to a few fixed shapes"
 _TOO_MANY_SHAPES = f"its graph has kernels for {_MOST_PLANS} other shapes; pad the inputs to one of those"
 _BUSY = "another thread was compiling; call the model once before starting the threads"
 _CAPTURING = "a CUDA graph was being captured before its shape was compiled; call the model once before the capture"
 _MISALIGNED = f"an input does not start on a multiple of {cuda.ALIGNMENT} bytes; clone() it"
 _WRITES_A_WEIGHT = "it writes into an input that overlaps a weight; clone() that input"
-_NO_KERNEL = "none of its operators has a kernel; write it with those that docs/workloads.md lists"
+_DIFFERS = "its result on these inputs differed from PyTorch's"
+_NO_KERNEL = "none of its operators has a kernel; write it with those that docs/operators.md lists"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def backend(
     """Other keywords, such as `mode`, are for Inductor."""
     chosen, graph, model = Options.of(options or {}), Graph(module, examples), calls.running() or Model()
     model.make_latest()
-    frame = getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None), graph.weight_shapes
+    frame = internals.frame_being_compiled(), graph.weight_shapes
     is_first = not graph.refusal and frame not in model.frames
     model.frames.update([frame] * is_first)
     return _Dispatcher(graph, chosen, model, is_first)
@@ -108,11 +110,10 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
 
     def collect(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            result, tape = graph.record(arguments, FirstCall())
-            if isinstance(tape, Tape):
+            if isinstance(tape := graph.tape(graph.unwrapped(arguments)), Tape):
                 groups = _cut(tape, _target("auto", arguments))
                 found.extend(group.translation.workload for group in groups if group.translation)
-            return result
+            return module.forward(*arguments)
 
         return module.forward if (graph := Graph(module, examples)).refusal else run
 
@@ -132,8 +133,8 @@ class _Dispatcher:
         self._counts: collections.Counter[Any] = collections.Counter()
         self._recent: collections.deque[Any] = collections.deque(maxlen=_IN_A_ROW)
 
-    def __call__(self, *arguments: Any) -> Any:
-        model = calls.running() or self._model
+    def __call__(self, *given: Any) -> Any:
+        model, arguments = calls.running() or self._model, self._graph.unwrapped(given)
         outcome, reason, result = self._run(model, arguments)
         model.count(reason, outcome and outcome.summary, arguments, self._graph.constants)
         if outcome and outcome.warning:
@@ -161,10 +162,10 @@ class _Dispatcher:
                             return outcome, outcome.reason or _RECORDED, result
                     finally:
                         _COMPILING.release()
-        return outcome, reason, self._graph.module.forward(*arguments)
+        return outcome, reason, self._graph.in_pytorch(*arguments)
 
     def _hindrance(self, arguments: Sequence[Any]) -> str | None:
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        if internals.has_tangents() or internals.is_transforming():
             return NEEDS_TANGENTS
         return _MISALIGNED if any(address(arguments[n]) % cuda.ALIGNMENT for n in self._graph.on_gpu) else None
 
@@ -180,24 +181,28 @@ class _Dispatcher:
         return None if self._is_first or is_steady else _NEW_SHAPE
 
     def _compile(self, model: Model, arguments: Sequence[Any]) -> tuple[Any, _Outcome]:
-        began, target, first = time.monotonic(), _target(self._options.target, arguments), FirstCall()
-        with full_precision():
-            result, tape = self._graph.record(arguments, first)
+        began, target = time.monotonic(), _target(self._options.target, arguments)
         try:
-            if isinstance(tape, str):
-                return result, _refused(tape)
-            outcome = self._plan(model, tape, target, arguments)
+            if isinstance(tape := self._graph.tape(arguments), str):
+                return self._graph.in_pytorch(*arguments), _refused(tape)
+            groups, modes = _cut(tape, target), _modes()
+            first = FirstCall(tape, [*arguments, *tape.captured])
+            with full_precision():
+                result = first.run(self._graph.in_pytorch, arguments)
+            if modes != _modes():
+                return result, _refused("it turns gradients or autocast on or off")
+            outcome = self._plan(model, tape, groups, target, arguments)
             # Each kernel was checked alone. The graph is also checked whole, on the real inputs.
             with full_precision(), torch.no_grad():
-                wrong = outcome.plan and first.difference(outcome.plan, [*arguments, *tape.captured], result)
-            return result, _refused(
-                "its result on these inputs differed from PyTorch's", f": {wrong}"
-            ) if wrong else outcome
+                wrong = outcome.plan and first.difference(outcome.plan, result)
+            return result, _refused(_DIFFERS, f": {wrong}") if wrong else outcome
         finally:
             model.report.seconds += time.monotonic() - began
 
-    def _plan(self, model: Model, tape: Tape, target: Target, arguments: Sequence[Any]) -> _Outcome:
-        options, groups = self._options, _cut(tape, target)
+    def _plan(
+        self, model: Model, tape: Tape, groups: list[Group], target: Target, arguments: Sequence[Any]
+    ) -> _Outcome:
+        options = self._options
 
         def constants() -> Tensors:
             inputs = [*arguments, *tape.captured]
@@ -218,6 +223,10 @@ class _Dispatcher:
         return _Outcome(summary, None, warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL, warning)
 
 
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), internals.is_autocasting()
+
+
 def _target(name: str, arguments: Sequence[Any]) -> Target:
     tensors = tensor_leaves(arguments)
     # A model on a GPU may also be given a few numbers on the CPU.
@@ -228,6 +237,6 @@ def _target(name: str, arguments: Sequence[Any]) -> Target:
 
 
 def _cut(tape: Tape, target: Target) -> list[Group]:
-    mark(tape, torch.device(str(target) if target.kind == "cuda" else "cpu"))
+    mark(tape, torch.device(str(target) if target.kind == "cuda" else "cpu"), translations := Translations())
     arrange(tape, channels_last=target.kind == "cpu")
-    return fuse(tape)
+    return fuse(tape, translations)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlsched.backends import Executable
+from rlsched.frontend.tape import Op, Tape, Value
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, fold
-from rlsched.graph.tape import Op, Tape, Value
 from rlsched.runtime import forks
 from rlsched.runtime.marks import address, places, summary
 from rlsched.runtime.weights import Stamp, stamp

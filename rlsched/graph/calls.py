@@ -5,6 +5,7 @@ context object that torch.compile made for it, which has hooks around each call.
 """
 
 import collections
+import contextlib
 import functools
 import inspect
 import sys
@@ -16,13 +17,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch._dynamo.eval_frame import OptimizeContext
 
 from rlsched.errors import Error
+from rlsched.frontend import internals
 from rlsched.graph.report import LOST_TO_PYTORCH, Report, Summary, merged
+from rlsched.measure.locks import if_no_other_thread
+from rlsched.measure.workers import shared_workers
 from rlsched.runtime.modules import modules_of
 
 _PATIENCE = 16  # calls of graphs, after which their counts are taken as typical
+_EARLY_BUILDERS = 4  # A model with no kernel should not cost a process for each core.
 _NO_GRAPH = (
     "torch.compile made no graph of it; it skips recurrent layers, and stops at its limit of recompilations. "
     "Run with TORCH_LOGS=graph_breaks,recompiles to see where, and compile the other parts alone"
@@ -95,6 +99,7 @@ class Model:
         if function is not None:
             _BY_MODULE.update(dict.fromkeys(modules := modules_of(function), self))
             self.make_latest()
+            _start_builders()
         _THREAD.call = call = _Call(self, modules)
 
         def leave() -> None:
@@ -145,6 +150,13 @@ class Model:
         return reason
 
 
+def _start_builders() -> None:
+    """They then start while torch.compile traces. A failure can wait until a build needs them."""
+    with contextlib.suppress(OSError), if_no_other_thread() as is_free:
+        if is_free:
+            shared_workers()[0].warm_up(_EARLY_BUILDERS)
+
+
 def _size(weight: Any) -> int:
     return weight.numel() if not nn.parameter.is_lazy(weight) and weight.dim() > 1 else 0
 
@@ -166,19 +178,17 @@ def follow_models_of(backend: Callable[..., Any]) -> None:
 
     torch.compile offers a back end no hook for that, so the method that wraps a function is extended.
     """
-    wrap = OptimizeContext.__call__
+    contexts = internals.compile_context_class()
+    wrap = contexts.__call__
 
     @functools.wraps(wrap)
     def wrap_and_follow(context: Any, function: Any) -> Any:
-        compiler = context.callback
-        while hasattr(compiler, "_torchdynamo_orig_backend"):
-            compiler = compiler._torchdynamo_orig_backend
-        if getattr(compiler, "compiler_fn", compiler) is backend and "rlsched" not in vars(context):
+        if internals.backend_of(context) is backend and "rlsched" not in vars(context):
             context.rlsched = Model(function)
-            context.enter_exit_hooks.append(context.rlsched.enter)
+            internals.around_each_call(context, context.rlsched.enter)
         return wrap(context, function)
 
-    OptimizeContext.__call__ = wrap_and_follow  # type: ignore[method-assign, assignment]
+    contexts.__call__ = wrap_and_follow
 
 
 def report(model: Any = None) -> Report:
@@ -206,11 +216,7 @@ def _models_of(item: Any) -> list[Model]:
     found = []
     for own in [*vars(item).values(), type(item).forward] if isinstance(item, nn.Module) else [item]:
         function = own.__func__ if inspect.ismethod(own) else own
-        if inspect.isfunction(function) and _is_compiled(function := inspect.unwrap(function, stop=_is_compiled)):
-            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            found.append(getattr(cells["self"].cell_contents, "rlsched", None))
+        if inspect.isfunction(function):
+            context = internals.context_of(inspect.unwrap(function, stop=internals.context_of))
+            found.append(getattr(context, "rlsched", None))
     return list(filter(None, found))
-
-
-def _is_compiled(function: Any) -> bool:
-    return inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper"

@@ -1,37 +1,56 @@
-"""Checking a whole plan against the call that was recorded, without the user seeing a second call.
+"""Checking a whole plan against the first call, which PyTorch runs, without the user seeing a second call.
 
 The plan runs on copies of what the graph wrote. Random and custom operators do not run again, as they have state: what
 they are given is compared, and they answer as they did before.
 """
 
+import collections
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from rlsched.graph.tape import Op, tensor_leaves
+from rlsched.frontend import internals
+from rlsched.frontend.effects import is_pure
+from rlsched.frontend.internals import tree_map_only
+from rlsched.frontend.tape import PLAIN_TYPES, Op, Tape, tensor_leaves
 from rlsched.measure.check import mismatch
 
 
-class FirstCall:
-    """What the recorder keeps for the check."""
+class FirstCall(internals.DispatchMode):
+    """Make it before the call. `inputs` are the tape's, by position."""
 
-    def __init__(self) -> None:
-        self._unwritten: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    def __init__(self, tape: Tape, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self._tape, self._inputs = tape, inputs
+        storages = {inputs[position].untyped_storage() for position in tape.written}
+        self._unwritten = {storage: storage.clone() for storage in storages}
+        self._waiting = collections.deque(op for op in tape.ops if not op.is_pure)
         self._answers: dict[Op, Callable[..., Any]] = {}
         self._differences: list[str | None] = []
 
-    def before_write(self, argument: torch.Tensor) -> None:
-        if (storage := argument.untyped_storage()) not in self._unwritten:
-            self._unwritten[storage] = storage.clone()
+    def run(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        if not self._waiting:
+            return graph(*arguments)
+        with internals.below_autograd(), self:
+            result = graph(*arguments)
+        # Writes are not counted below autograd.
+        torch.autograd.graph.increment_version([self._inputs[position] for position in self._tape.written])
+        return result
 
-    def run_once(self, op: Op, args: Any, kwargs: Any, compared: Collection[int], written: Collection[int]) -> Any:
-        """Run an op that has state. `compared` and `written` are positions among its tensors."""
-        tensors = tensor_leaves((args, kwargs))
-        before = {n: tensors[n].clone() for n in compared}
-        result = op.function(*args, **kwargs)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in PLAIN_TYPES for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if not self._waiting or func is not self._waiting[0].function or is_pure(func, args, kwargs):
+            return func(*args, **kwargs)
+        op, tensors, inputs = self._waiting.popleft(), tensor_leaves((args, kwargs)), set(self._tape.inputs.values())
+        written = op.written + op.overwritten
+        before = {
+            n: tensors[n].clone() for n, ref in enumerate(op.reads) if ref.value not in inputs and n not in written
+        }
+        result = func(*args, **kwargs)
         after, kept = {n: tensors[n].clone() for n in written}, tree_map_only(torch.Tensor, torch.clone, result)
 
         def answer(*args: Any, **kwargs: Any) -> Any:
@@ -44,9 +63,12 @@ class FirstCall:
         self._answers[op] = answer
         return result
 
-    def difference(self, plan: Callable[..., Sequence[Any]], inputs: Sequence[Any], result: Any) -> str | None:
+    def difference(self, plan: Callable[..., Sequence[Any]], result: Any) -> str | None:
         """The first element of a result or of a written input that the plan gets wrong, if any. Call it once."""
-        copies = [self._rewound(own) if isinstance(own, torch.Tensor) else own for own in inputs]
+        if self._waiting:
+            return f"PyTorch did not call {self._waiting[0].name} where the traced graph does"
+        inputs = self._inputs
+        copies = [self._rewound(own) if n in self._tape.inputs else own for n, own in enumerate(inputs)]
         with contextlib.ExitStack() as stack:
             for op, answer in self._answers.items():
                 stack.callback(setattr, op, "function", op.function)

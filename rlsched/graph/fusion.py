@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rlsched.errors import Error
-from rlsched.graph.tape import Kind, Op, Ref, Tape, Value
-from rlsched.graph.translation import Translation, translate
+from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value
+from rlsched.graph.translation import Translation, Translations
 
 _MOST_OPS = 16
 _HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
@@ -29,27 +29,31 @@ class Group:
     def arguments(self) -> list[tuple[Value, int]]:
         """The kernel's inputs and then its outputs, each as a value and the element where it starts."""
         assert self.translation
-        return [*self.translation.inputs, *((ref.value, 0) for ref in self.outputs)]
+        workload, inputs, flags = self.translation
+        results = [(value, 0) for value in (*(ref.value for ref in self.outputs), *flags.values())]
+        return [*inputs, *results, *(inputs[position] for _, position in sorted(workload.updates.items()))]
+
+    @property
+    def flags(self) -> dict[str, Value]:
+        return self.translation.flags if self.translation else {}
 
 
-def fuse(tape: Tape) -> list[Group]:
+def fuse(tape: Tape, translations: Translations) -> list[Group]:
     """The groups in an order to run them in: each stands where its last op did."""
     cutter, groups = _Cutter(tape.ops), {}
     # Products choose first, or the op that makes a mask would take the scores that it is applied to.
     for first in sorted(range(len(tape.ops)), key=lambda n: tape.ops[n].kind not in _HEAVY):
         if first not in cutter.taken:
             members = cutter.grow(first)
-            groups[members[-1]] = _group([tape.ops[n] for n in members], cutter.outputs(members))
-    return [group for _, group in sorted(groups.items()) if group.outputs or group.ops[0].reason]
+            groups[members[-1]] = _group([tape.ops[n] for n in members], cutter.outputs(members), translations)
+    return [group for _, group in sorted(groups.items())]
 
 
-def _group(ops: list[Op], outputs: list[Ref]) -> Group:
-    if ops[0].reason or not outputs:
+def _group(ops: list[Op], outputs: list[Ref], translations: Translations) -> Group:
+    if ops[0].reason:
         return Group(ops, outputs, reason=ops[0].reason)
-    if not any(ref.value.dtype.is_floating_point for op in ops for ref in op.reads + op.results):
-        return Group(ops, outputs, reason="it computes only indices or masks")
     try:
-        return Group(ops, outputs, translate(ops, outputs))
+        return Group(ops, outputs, translations.of(ops, outputs))
     except Error as error:
         return Group(ops, outputs, reason=str(error).partition(";")[0])
 
@@ -74,7 +78,7 @@ class _Cutter:
             readers = {n for op in inside for ref in op.results for n in self.readers[ref.value]}.difference(members)
             if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside):
                 break
-            if any(op.is_barrier for op in self.ops[members[-1] : n]):
+            if any(op.overwritten for op in self.ops[members[-1] : n]):
                 break
             members.append(n)
             if _is_complete([*inside, self.ops[n]], self.outputs(members)):
@@ -84,7 +88,7 @@ class _Cutter:
 
 
 def _joins(op: Op, inside: list[Op]) -> bool:
-    if op.reason:
+    if op.reason or op.overwritten:
         return False
     if inside[0].kind not in _HEAVY:
         return op.kind not in _HEAVY

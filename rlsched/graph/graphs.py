@@ -1,16 +1,17 @@
-"""Reading a graph that torch.compile hands over: which arguments are what, and whether it can be recorded at all."""
+"""Reading a graph that torch.compile hands over: which arguments are what, and what its tape is."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
-from rlsched.graph.check import FirstCall
-from rlsched.graph.recording import is_plain, record
-from rlsched.graph.tape import Tape, tensor_leaves
+from rlsched.errors import Error
+from rlsched.frontend import internals
+from rlsched.frontend.capture import Capture
+from rlsched.frontend.internals import tree_leaves, tree_map_only
+from rlsched.frontend.tape import Tape, is_plain
+from rlsched.runtime.weights import byte_range
 
 _HINT = "; call the model under torch.no_grad()"
 NEEDS_TANGENTS = "forward-mode derivatives or a torch.func transform are on; call the uncompiled model for those"
@@ -18,35 +19,106 @@ NEEDS_TANGENTS = "forward-mode derivatives or a torch.func transform are on; cal
 _ABSOLUTE_OFFSETS = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 
 
+class _ToTheEnd(torch.fx.Interpreter):
+    """It raises only after the last node, as some undo what others did: they leave autocast or inference mode."""
+
+    def run(self, *args: Any, **options: Any) -> Any:
+        self._errors: list[Exception] = []
+        result = super().run(*args, **options)
+        if self._errors:
+            raise self._errors[0]
+        return result
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            self._errors.append(error)
+            return None
+
+
 class Graph:
+    """Its arguments are torch.compile's, and after those the tensors that any subclass among them wraps."""
+
     def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
-        self.module = module
+        self.module, self._arity = module, len(examples)
         nodes = module.graph.find_nodes(op="placeholder")
-        tensors = [n for n, example in enumerate(examples) if isinstance(example, torch.Tensor)]
-        self.constants = {n for n in tensors if isinstance(examples[n], torch.nn.Parameter) or _is_static(nodes[n])}
+        # Where each wrapped tensor is: the position of its wrapper, and an attribute of that.
+        self._wrapped: list[tuple[int, str]] = []
+        examples, values = list(examples), [own.meta.get("example_value") for own in nodes]
+        is_constant = [
+            isinstance(x, torch.nn.Parameter) or internals.is_static(own)
+            for x, own in zip(examples, nodes, strict=True)
+        ]
+        for n, example in enumerate(examples):
+            for name in example.__tensor_flatten__()[0] if internals.is_wrapper(example) else ():
+                self._wrapped.append((n, name))
+                examples.append(getattr(example, name))
+                values.append(getattr(values[n], name, None))
+                is_constant.append(is_constant[n])
+        wrappers = {n for n, _ in self._wrapped}
+        self._tensors = [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor) and n not in wrappers]
+        self.constants = {n for n in self._tensors if is_constant[n]}
         # A Python float that changes between calls arrives as a tensor.
-        self.numbers = [n for n in tensors if nodes[n].users and all(user.target == "item" for user in nodes[n].users)]
-        self.on_gpu = [n for n in tensors if examples[n].is_cuda]
-        self._scalars = [n for n in range(len(examples)) if n not in tensors]
-        self._symbolic = [n for n in tensors if free_symbols(nodes[n].meta.get("example_value", examples[n]))]
+        self.numbers = [
+            n for n, own in enumerate(nodes) if n in self._tensors and {user.target for user in own.users} == {"item"}
+        ]
+        self.on_gpu = [n for n in self._tensors if examples[n].is_cuda]
+        self._scalars = [n for n, example in enumerate(examples) if not isinstance(example, torch.Tensor)]
+        self._symbolic = [n for n in self._tensors if free_symbols(examples[n] if values[n] is None else values[n])]
         self.weight_shapes = tuple(examples[n].shape for n in sorted(self.constants))
         self.refusal = self._refusal(examples, {user for n in self.numbers for user in nodes[n].users})
+
+    def unwrapped(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """From torch.compile's arguments."""
+        if not self._wrapped:
+            return arguments
+        found = list(arguments)
+        for position, name in self._wrapped:
+            found.append(getattr(found[position], name))
+        return found
+
+    def in_pytorch(self, *arguments: Any) -> Any:
+        return self.module.forward(*arguments[: self._arity])
 
     def key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """All that may differ between two calls, other than the tensors' values and addresses."""
         shapes = [(arguments[n].shape, arguments[n].stride()) for n in self._symbolic]
         return *[arguments[n] for n in self._scalars], *[repr(arguments[n].item()) for n in self.numbers], *shapes
 
-    def record(self, arguments: Sequence[Any], first: FirstCall) -> tuple[Any, Tape | str]:
-        names = [str(node.target).split(".") for node in self.module.graph.nodes if node.op == "get_attr"]
-        own = [functools.reduce(getattr, name, self.module) for name in names]
-        attributes = [*tensor_leaves(own), *self.module.parameters(), *self.module.buffers()]
-        return record(self.module.forward, arguments, attributes, self.constants, self.numbers, first)
+    def tape(self, arguments: Sequence[Any]) -> Tape | str:
+        """At these arguments' sizes, or else the reason that it has none. Nothing is computed or changed."""
+        capture, numbers = Capture(len(arguments)), {n: arguments[n].item() for n in self.numbers}
+        tape, given = capture.tape, list(arguments)
+        wrapped = [n for n in self._tensors if n >= self._arity]
+        if len({id(arguments[n]) for n in wrapped}) < len(wrapped):
+            return "two tensor subclasses among its inputs wrap the same tensor"
+        try:
+            with capture.prepared(), internals.FakeTensorMode():
+                for n in self._tensors:
+                    given[n] = capture.input(n, arguments[n], n in self.constants)
+                capture.stand_ins |= {id(arguments[n]): given[n] for n in wrapped}
+                capture.numbers |= {tape.inputs[n]: number for n, number in numbers.items()}
+                with capture:
+                    result = _ToTheEnd(self.module).run(*given[: self._arity])
+                tape.outputs = tree_map_only(torch.Tensor, capture.ref, list(result))
+        except Error as error:
+            return str(error).partition(";")[0]
+        except Exception as error:
+            return f"it cannot be traced with fake tensors ({type(error).__name__}: {error})".replace(";", ",")
+        written, inputs = {op.reads[n].value for op in tape.ops for n in op.overwritten}, [*arguments, *tape.captured]
+        tape.written = [position for position, value in tape.inputs.items() if value in written]
+        spans = {value: byte_range(inputs[position]) for position, value in tape.inputs.items() if written}
+        for start, end in map(spans.__getitem__, written):
+            for value, (low, high) in spans.items():
+                value.is_constant &= not (low < end and start < high)
+        return tape
 
     def _refusal(self, examples: Sequence[Any], numbers: set[torch.fx.Node]) -> str | None:
-        if torch._C._is_any_autocast_enabled():
+        if internals.is_autocasting():
             return "autocast is on, and kernels compute in float32; turn it off"
-        if not all(is_plain(x) if isinstance(x, torch.Tensor) else isinstance(x, int | torch.SymInt) for x in examples):
+        are_plain = all(is_plain(examples[n]) and not examples[n].is_meta for n in self._tensors)
+        if not (are_plain and all(isinstance(examples[n], int | torch.SymInt) for n in self._scalars)):
             return "an input is not a plain strided tensor"
         given = {id(node.meta.get("example_value")) for node in self.module.graph.nodes if node.op == "placeholder"}
         for node in (node for node in self.module.graph.nodes if node.op.startswith("call") and node not in numbers):
@@ -56,9 +128,12 @@ class Graph:
                 for x in tree_leaves(node.meta.get("example_value"))
                 if isinstance(x, torch.Tensor | torch.SymInt) and id(x) not in given
             ]
-            if any(isinstance(x, torch.Tensor) and x.requires_grad and (x.grad_fn or x._base is None) for x in made):
+            if any(
+                isinstance(x, torch.Tensor) and x.requires_grad and (x.grad_fn or internals.base_of(x) is None)
+                for x in made
+            ):
                 return "gradients are needed" + _HINT
-            if isinstance(node.target, torch._ops.HigherOrderOperator) or "stream" in name or "event" in name:
+            if isinstance(node.target, internals.HigherOrderOperator) or "stream" in name or "event" in name:
                 return f"it uses {name}"
             if "_dual" in name or "_jvp_" in name:
                 return NEEDS_TANGENTS
@@ -70,8 +145,3 @@ class Graph:
             if any(map(free_unbacked_symbols, made)):
                 return f"a size in it depends on a tensor's values, at {name}"
         return None
-
-
-def _is_static(node: torch.fx.Node) -> bool:
-    """Buffers are, and tensors that the user has marked."""
-    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

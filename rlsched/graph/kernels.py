@@ -81,14 +81,18 @@ def choose(
         return entries
     _search(fresh, target, trials, deadline, guide or load_guide(None, target))
     shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
-    if trials and (kernels := {group: entry.artifact for entry in fresh if entry.artifact for group in entry.groups}):
+    compared = [entry for entry in fresh if trials and entry.artifact]
+    if kernels := {group: entry.artifact for entry in compared if entry.artifact for group in entry.groups}:
         times = time_beside_pytorch(kernels, constants(), target)
-        for entry in (entry for entry in fresh if entry.artifact):
+        compared = [entry for entry in compared if all(group in times for group in entry.groups)]
+        for entry in compared:
             if steady := [times[g] for g in entry.groups if not any(isinstance(own, Stalled) for own in times[g])]:
                 entry.comparison.before, entry.comparison.after = map(statistics.fmean, zip(*steady, strict=True))
     for entry in fresh:
         # A failure is not stored, as its cause may pass. Nor is a comparison that another process spoiled.
-        if (entry.artifact and (entry.comparison.before or not trials)) or entry.comparison.problem == _NO_TIME:
+        if (
+            entry.artifact and (entry.comparison.before or entry not in compared)
+        ) or entry.comparison.problem == _NO_TIME:
             cache.write(entry.path, entry.comparison)
     return entries
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from rlsched.graph.tape import Kind, Op, Ref, Tape, Value, dense_strides
+from rlsched.frontend.internals import tree_map_only
+from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value, dense_strides
 
 
 class Move:
@@ -65,14 +65,14 @@ def arrange(tape: Tape, channels_last: bool) -> None:
             continue
         # The largest operand leads, and among equals the latest, which the op is likeliest to be fused with.
         lead = max(op.reads, key=lambda r: (min(r.size, r.value.size), made.get(r.value, [-1])[0]), default=None)
-        for n, out in enumerate(op.results):
+        for n, out in [(n, ref) for n, ref in enumerate(op.outputs) if ref]:
             strides = dense_strides(out.shape, _order(op, out, lead, channels_last))
             move, value = Move(out.shape, out.strides, strides), out.value
             if not (value.is_pinned or value.escapes) and all(map(move, readers[value])):
                 moves[value], op.outputs[n] = move, replace(out, strides=strides)
         if op.kind is Kind.POINTWISE and lead:
             _align(op, made[lead.value][1] if lead.value in made else None)
-        elif op.name in ("linear", "matmul", "conv1d", "conv2d", "conv3d"):
+        elif op.name in ("linear", "matmul", "conv1d", "conv2d", "conv3d") and "out" not in op.kwargs:
             _flatten(op)
         made |= {out.value: (position, out) for out in op.results}
 
@@ -97,7 +97,7 @@ def _align(op: Op, source: Ref | None) -> None:
         if all(views.values()):  # The result's own order always fits.
             break
     _replace_refs(op, lambda ref: views.get(ref, ref))
-    op.outputs = [Ref(out.value, shape, dense_strides(shape))]
+    op.outputs[0] = Ref(out.value, shape, dense_strides(shape))
 
 
 def _flatten(op: Op) -> None:

@@ -1,6 +1,7 @@
 """A plan: a graph at fixed shapes, ready to run as stretches of kernels with PyTorch's ops between them."""
 
 import contextlib
+import ctypes
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,13 @@ import torch
 from rlsched import backends
 from rlsched.backends import Executable, cuda
 from rlsched.backends.artifact import Artifact, Place
+from rlsched.errors import BAD_INDEX, FAULTS
+from rlsched.frontend import internals
+from rlsched.frontend.tape import Nested, Ref, Tape, Value
 from rlsched.graph import arena
 from rlsched.graph.bindings import Bindings
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import empty, run_ops
-from rlsched.graph.tape import Nested, Ref, Tape, Value
 from rlsched.runtime import forks
 from rlsched.runtime.arrays import torch_stream
 from rlsched.runtime.marks import address
@@ -26,7 +29,10 @@ _Chain = Callable[[Sequence[int]], None]
 
 
 class _Step(NamedTuple):
-    """One group in PyTorch, or a stretch of kernels. `outside` are the tensors whose addresses a stretch is given."""
+    """One group in PyTorch, or a stretch of kernels. `outside` are the tensors whose addresses a stretch is given.
+
+    `flags` has the kind of each fault that its kernels can find, and where in the arena they report it.
+    """
 
     groups: list[Group]
     is_native: bool
@@ -34,6 +40,7 @@ class _Step(NamedTuple):
     outside: list[Value]
     from_arena: list[Value]
     dead: list[Value]
+    flags: Sequence[tuple[str, int]] = ()
 
 
 class Plan:
@@ -46,13 +53,16 @@ class Plan:
         loaded = {artifact: backends.load(artifact, target) for artifact in set(kernels.values())}
         last = {value: n for n, group in enumerate(groups) for value in [*group.reads, *_made(group)]}
         lives = {v: (n, last[v]) for n, g in enumerate(groups) if g in kernels for v in _made(g) if not v.escapes}
+        lives |= {flag: (n, len(groups)) for n, g in enumerate(groups) if g in kernels for flag in g.flags.values()}
         scratch = 0 if self._on_gpu else max((artifact.scratch[0] for artifact in loaded), default=0)
         self._offsets, self._arena_bytes = arena.place(lives, scratch)
         self._arenas: list[torch.Tensor] = []
         self._outputs = Nested(tape.outputs)
         returned = {ref.value for ref in self._outputs.refs}
         dying: dict[Group, list[Value]] = defaultdict(list)
-        for value in last.keys() - returned:
+        # Only what a call holds as a tensor is freed, and only if PyTorch may allocate after that.
+        seen = {value for group in groups if group not in kernels for value in [*group.reads, *_made(group)]}
+        for value in {own for own in last if seen and (own in seen or own.escapes)} - returned:
             dying[groups[last[value]]].append(value)
         self._steps: list[_Step] = []
         for is_native, run in itertools.groupby(groups, kernels.__contains__):
@@ -81,12 +91,14 @@ class Plan:
             return _Step(groups, False, [], [], [value for value in reads if value in self._offsets], dead)
         fresh = [ref for group in groups for ref in group.outputs if ref.value.escapes]
         used = dict.fromkeys([*reads, *(ref.value for ref in fresh)])
-        return _Step(groups, True, fresh, [v for v in used if not (v.is_constant or v in self._offsets)], [], dead)
+        outside = [value for value in used if not (value.is_constant or value in self._offsets)]
+        flags = [(kind, self._offsets[flag]) for group in groups for kind, flag in group.flags.items()]
+        return _Step(groups, True, fresh, outside, [], dead, flags)
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         forks.follow_torch()
         inputs = [*arguments, *self._tape.captured]
-        tensors = {value: inputs[n] for n, value in self._tape.inputs.items()}
+        tensors = dict(zip(self._tape.inputs.values(), map(inputs.__getitem__, self._tape.inputs), strict=True))
         with torch.no_grad(), torch_stream(str(self._target)) if self._on_gpu else contextlib.nullcontext():
             if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
                 binding = self._bindings.made(tensors, self._link)
@@ -95,11 +107,14 @@ class Plan:
                 self.compared_bytes = binding.compared_bytes
             tensors |= binding.folded
             block = self._take_arena()
+            if self._tape.written:  # First, as a call that raises has made some of its writes.
+                torch.autograd.graph.increment_version([inputs[position] for position in self._tape.written])
             for step, chain in zip(self._steps, binding.linked, strict=True):
                 if chain:
                     for ref in step.fresh:
                         tensors[ref.value] = empty(ref)
                     chain([0, block.data_ptr(), *[tensors[value].data_ptr() for value in step.outside]])
+                    self._raise_faults(step, block)
                 else:
                     for value in step.from_arena:
                         tensors[value] = block.narrow(0, self._offsets[value], value.nbytes).view(value.dtype)
@@ -108,9 +123,17 @@ class Plan:
                     tensors.pop(value, None)
             if not self._on_gpu:  # There, PyTorch's allocator knows when the stream is done with it.
                 self._arenas.append(block)
-        outputs = self._outputs.filled(tensors)
+        outputs = self._outputs.filled(self._outputs.tensors(tensors))
         # A graph that needs gradients has no plan, so an input that has them was detached on its way here.
         return tuple([y.detach() if getattr(y, "requires_grad", False) else y for y in outputs])
+
+    def _raise_faults(self, step: _Step, block: torch.Tensor) -> None:
+        """As in PyTorch, a GPU asserts on a bad index so that no call waits, and ignores a zero divisor."""
+        for kind, offset in step.flags:
+            if not self._on_gpu and ctypes.c_bool.from_address(block.data_ptr() + offset).value:
+                raise FAULTS[kind]()
+            if self._on_gpu and kind == BAD_INDEX:
+                internals.assert_on_device(block[offset] == 0, str(FAULTS[kind]()))
 
     def _take_arena(self) -> torch.Tensor:
         with contextlib.suppress(IndexError):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from rlsched.graph.tape import Op, Ref, Value, tensor_leaves
+from rlsched.frontend.tape import VIEW_SCATTERS, Op, Ref, Value, tensor_leaves
 
 Tensors = dict[Value, torch.Tensor]
 
@@ -13,14 +13,19 @@ def run_ops(ops: Sequence[Op], tensors: Tensors, needed: Collection[Ref]) -> Non
     """Add the results to `tensors`. An op in place may overwrite only a result of these ops that is not `needed`."""
     spare = {ref.value for op in ops for ref in op.results} - {ref.value for ref in needed} if len(ops) > 1 else ()
     for op in ops:
-        args, kwargs = op.arguments.filled(tensors)
-        if op.in_place and op.args[0].value not in spare:
-            args[0] = args[0].clone()
-        for ref, result in zip(op.outputs, tensor_leaves(op.function(*args, **kwargs)), strict=True):
+        copied = [n for n in op.written if not (op.reads[n].value in spare and op.reads[n].is_whole)]
+        copied += [0] * (op.name in VIEW_SCATTERS)  # They would copy all of its storage, which may be the arena.
+        args, kwargs = op.arguments.filled(given := op.arguments.tensors(tensors, copied))
+        results = [given[n] for n in op.written] + tensor_leaves(op.function(*args, **kwargs))
+        for ref, result in zip(op.outputs, results, strict=True):
             if ref and ref.value not in tensors:
-                tensors[ref.value] = result if ref.has_strides(result.stride()) else empty(ref).copy_(result)
+                tensors[ref.value] = result if _fits(ref, result) else empty(ref).copy_(result)
     for value in spare:
         del tensors[value]
+
+
+def _fits(ref: Ref, result: torch.Tensor) -> bool:
+    return ref.has_strides(result.stride()) and not result.storage_offset()
 
 
 def empty(ref: Ref) -> torch.Tensor:

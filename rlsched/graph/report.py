@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.table import Column, Table
 
+from rlsched.frontend.tape import Tape, Value
 from rlsched.graph.fusion import Group
 from rlsched.graph.kernels import Entry
-from rlsched.graph.tape import Tape, Value
 from rlsched.tuning.progress import duration
 
 LOST_TO_PYTORCH = "its kernels were slower than PyTorch's operators, or ran out of time; raise trials or seconds"
@@ -20,8 +20,7 @@ _NEVER_CALLED = (
     'model.forward = torch.compile(model.forward, backend="rlsched")'
 )
 # These operators read a few rows of a table, so its size says nothing of their work.
-_LOOKUPS = ("embedding", "embedding_bag", "index", "index_select", "gather")
-_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+_LOOKUPS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather")
 
 
 class Row(NamedTuple):
@@ -70,9 +69,8 @@ class Summary:
 
 
 def _with_remedy(group: Group) -> str:
-    if (name := group.ops[0].name) in _FUSED_LAYERS:
-        return f"PyTorch fuses its layers into {name}; call torch.backends.mha.set_fastpath_enabled(False) first"
-    return f"{name} has no kernel, as {group.reason}; write it with the operators that docs/workloads.md lists"
+    name = group.ops[0].name
+    return f"{name} has no kernel, as {group.reason}; write it with the operators that docs/operators.md lists"
 
 
 @dataclass

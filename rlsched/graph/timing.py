@@ -9,9 +9,11 @@ import torch
 
 from rlsched import backends
 from rlsched.backends.artifact import Artifact
+from rlsched.errors import BAD_INDEX
+from rlsched.frontend.internals import keep_gpu_busy
+from rlsched.frontend.tape import Value
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, run_ops
-from rlsched.graph.tape import Value
 from rlsched.measure import stalls
 from rlsched.measure.locks import exclusive_use
 from rlsched.runtime.arrays import torch_stream
@@ -25,17 +27,23 @@ _HEAD_START_CYCLES = 2_000_000  # about a millisecond
 def time_beside_pytorch(
     kernels: Mapping[Group, Artifact], constants: Tensors, target: Target
 ) -> dict[Group, tuple[float, float]]:
-    """Each group's seconds in PyTorch, and as a kernel. Activations are made up, so no input is read or changed."""
+    """Each group's seconds in PyTorch, and as a kernel. Activations are made up, so no input is read or changed.
+
+    A group is left out if PyTorch refuses those as indices or divisors, or on a GPU, where that is fatal, if it might.
+    """
     on_gpu, loaded = target.kind == "cuda", {own: backends.load(own, target) for own in set(kernels.values())}
 
     @functools.cache
-    def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int) -> torch.Tensor:
+    def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int, has_indices: bool) -> torch.Tensor:
+        if has_indices and not dtype.is_floating_point:
+            return torch.zeros(size, dtype=dtype, device=device)
         return torch.linspace(1, 1.9, size, dtype=torch.float32, device=device).to(dtype)
 
     def both_ways(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
-        values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs)]
+        values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs), *group.flags.values()]
         tensors = {
-            v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n) for n, v in enumerate(values)
+            v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n, BAD_INDEX in group.flags)
+            for n, v in enumerate(values)
         }
         addresses = [address(tensors[value]) + start * value.dtype.itemsize for value, start in group.arguments]
         (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
@@ -43,19 +51,29 @@ def time_beside_pytorch(
         return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
 
     with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
-        pairs = list(map(both_ways, kernels))
+        ways = {group: both_ways(group) for group in kernels if not (on_gpu and group.flags)}
+        ways = {group: pair for group, pair in ways.items() if not group.flags or _succeeds(pair[0])}
+        pairs = list(ways.values())
         with exclusive_use(target):
             # A stalled sample is not taken again at once, as its caches would then be warm.
             timed = _gpu_seconds if on_gpu else stalls.Stopwatch(patience=0).sample
             rounds = [[[timed(pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
     before, after = ([*map(stalls.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
-    return dict(zip(kernels, zip(before, after, strict=True), strict=True))
+    return dict(zip(ways, zip(before, after, strict=True), strict=True))
+
+
+def _succeeds(run: Callable[[], None]) -> bool:
+    try:
+        run()
+    except (IndexError, RuntimeError):
+        return False
+    return True
 
 
 def _gpu_seconds(run: Callable[[], None]) -> float:
     """The launches queue up behind a kernel that only waits, so the time that Python takes over them is left out."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    keep_gpu_busy(_HEAD_START_CYCLES)
     start.record()
     run()
     end.record()

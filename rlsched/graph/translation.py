@@ -2,69 +2,91 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlsched.errors import Error
 from rlsched.frontend import aten
-from rlsched.frontend.tracer import call_operator
-from rlsched.graph.tape import Kind, Op, Ref, Value, dense_strides, span
-from rlsched.ir.expr import Expr
+from rlsched.frontend.tape import Kind, Op, Ref, Value, dense_strides, span
+from rlsched.frontend.translation import Translator
 from rlsched.ir.workload import Workload
-from rlsched.ops.builder import Index, View
+from rlsched.ops.builder import View
 from rlsched.ops.memory_order import MemoryOrderBuilder, strided
 
 _ALIGNMENT = 16  # bytes, as a GPU's vector loads assume of each input
 
 
 class Translation(NamedTuple):
-    """`inputs` gives each of the workload's as a value, and the element of it where the input starts."""
+    """`inputs` gives each of the workload's as a value, and the element of it where the input starts.
+
+    Its outputs are those that were asked for, then the `flags` of its faults, then the inputs that it updates.
+    """
 
     workload: Workload
     inputs: list[tuple[Value, int]]
+    flags: dict[str, Value]
 
 
-def translate(ops: Sequence[Op], outputs: Sequence[Ref]) -> Translation:
+class Translations:
+    """A model repeats its layers, so ops that differ only in their values are translated once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[list[Value], Translation] | Error] = {}
+
+    def of(self, ops: Sequence[Op], outputs: Sequence[Ref]) -> Translation:
+        numbers: dict[Value, int] = {}
+
+        def described(ref: Ref) -> tuple[Any, ...]:
+            value, number = ref.value, numbers.setdefault(ref.value, len(numbers))
+            return number, value.dtype, value.size, value.is_constant, ref.shape, ref.strides, ref.offset
+
+        calls = [
+            (op.name, op.function, op.kind, op.overwritten, op.arguments.filled(list(map(described, op.reads))))
+            for op in ops
+        ]
+        results = [ref and described(ref) for ref in (*(own for op in ops for own in op.outputs), *outputs)]
+        if (key := repr((calls, results))) not in self._known:
+            try:
+                self._known[key] = list(numbers), _translate(ops, outputs)
+            except Error as error:
+                self._known[key] = error
+        if isinstance(known := self._known[key], Error):
+            raise known
+        ours, (workload, inputs, flags) = dict(zip(known[0], numbers, strict=True)), known[1]
+        flags = {kind: Value(flag.dtype, flag.device, 1) for kind, flag in flags.items()}
+        return Translation(workload, [(ours[value], start) for value, start in inputs], flags)
+
+
+def _translate(ops: Sequence[Op], outputs: Sequence[Ref]) -> Translation:
     builder = MemoryOrderBuilder()
     inputs: dict[tuple[Value, int, tuple[int, ...]], View] = {}
-    made: dict[Value, View] = {}
+    made = {ref.value for op in ops for ref in op.results}
 
-    def read(ref: Ref) -> View:
-        if (value := ref.value) in made:
-            return strided(made[value], ref.shape, ref.strides, ref.offset)
-        start, shape = _block_around(ref)
+    def read_input(ref: Ref) -> View:
+        value, (start, shape) = ref.value, _block_around(ref)
+        if value in made:
+            raise Error("one of its results has no kernel")
         if (value, start, shape) not in inputs:
             dtype = aten.dtype_name(value.dtype, "an input")
             inputs[value, start, shape] = builder.input(*shape, dtype=dtype, constant=value.is_constant)
         return strided(inputs[value, start, shape], ref.shape, ref.strides, ref.offset - start)
 
+    translator = Translator(builder, read_input)
     for op in ops:
-        first = op.results[0]
-        orders = {Kind.OTHER: None, Kind.CONVOLUTION: first.order}
-        builder.order = orders.get(op.kind, range(len(first.shape)))
-        result = call_operator(builder, op.function, *tree_map_only(Ref, read, (op.args, op.kwargs)))
-        views = [leaf for leaf in tree_leaves(result) if isinstance(leaf, View)]
-        if [(v.shape, getattr(torch, v.dtype)) for v in views] != [(r.shape, r.value.dtype) for r in op.results]:
-            raise Error("a kernel's result would have another shape or dtype")
-        for ref, view in zip(op.results, views, strict=True):
-            made[ref.value] = _in_memory_order(view, ref)
+        first = (op.results or op.reads)[0]
+        builder.order = {Kind.OTHER: None, Kind.CONVOLUTION: first.order}.get(op.kind, range(len(first.shape)))
+        translator.bind(op, translator.apply(op))
     name = "+".join(dict.fromkeys(op.name.strip("_") for op in ops))
     operands = ops[0].reads or ops[0].results
     widest = [ref for ref in operands if len(ref.shape) == max(len(other.shape) for other in operands)]
     shapes = " ".join("x".join(map(str, ref.shape)) or "1" for ref in widest[:2])
-    workload = builder.workload([made[ref.value] for ref in outputs], f"{name} {shapes}")
-    return Translation(workload, [(value, start) for value, start, _ in inputs])
-
-
-def _in_memory_order(view: View, ref: Ref) -> View:
-    kept = [dim for dim in ref.order if ref.shape[dim] > 1]
-
-    def source(index: Index) -> list[Expr | int]:
-        return [index[kept.index(dim)] if dim in kept else 0 for dim in range(view.rank)]
-
-    return view.reindexed([ref.shape[dim] for dim in kept], source)
+    views, flags = [translator.memories.get(ref.value) or read_input(ref) for ref in outputs], builder.flags()
+    workload, device = builder.workload([*views, *flags.values()], f"{name} {shapes}"), operands[0].value.device
+    places, values = [(value, start) for value, start, _ in inputs], [value for value, _, _ in inputs]
+    if any(values.count(values[position]) > 1 for position in workload.updates.values()):
+        raise Error("it reads the input that it writes")
+    return Translation(workload, places, {kind: Value(torch.bool, device, 1) for kind in flags})
 
 
 def _block_around(ref: Ref) -> tuple[int, tuple[int, ...]]:

@@ -89,7 +89,7 @@ class Buffer(Interned):
         if len(indices) != len(self.shape):
             raise Error(f"a tensor of shape {self.shape} takes {len(self.shape)} indices, not {len(indices)}")
         if any(index.dtype != INDEX for index in indices):
-            raise Error("an index must be built from axes and whole numbers; it cannot depend on a tensor's values")
+            raise Error("an index must be built from axes and whole numbers; for a tensor's value, use lookup")
         pairs = zip(indices, self.shape, strict=True)
         inside = all_of((index >= 0) & (index < size) for index, size in pairs if index.lo < 0 or index.hi >= size)
         return Load(self, tuple(affine([(index, 1)]) for index in indices), inside)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rlsched.ir.buffer import Buffer
 
 INDEX = "index"
-# In promotion order. An index is a 64-bit integer that depends on loop variables alone.
+# In promotion order. An index is a 64-bit integer that depends on loop variables, and on values only by `lookup`.
 DTYPE_BYTES = {"bool": 1, INDEX: 8, "int32": 4, "int64": 8, "float16": 2, "float32": 4, "float64": 8}
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BYTES)}
 
@@ -31,7 +31,7 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 ARITY = {
     **dict.fromkeys((*FLOAT_FUNCTIONS, "neg", "abs", "not", "cast", "bitcast"), 1),
     **dict.fromkeys((*COMPARISONS, "add", "sub", "mul", "div", "pow", "min", "max", "floordiv", "mod", "and", "or"), 2),
-    **dict.fromkeys(("truncdiv", "fmod"), 2),
+    **dict.fromkeys(("truncdiv", "fmod", "lookup"), 2),
     "select": 3,
 }
 # Set while a user's function defines an element, where `==` must build a comparison. Elsewhere `==` compares nodes.
@@ -45,9 +45,11 @@ class Expr(Interned, Operators):
     """A scalar. `lo` and `hi` are inclusive bounds, and mean something for indices only.
 
     `index_size` counts the nodes of its largest index, written out in full. Simplifying one takes at least that long.
+    `looks_up` says whether a `lookup` is in it. Without one, an index reads no memory.
     """
 
-    __slots__ = ("depth", "dtype", "hi", "index_size", "lo", "vars")
+    __slots__ = ("depth", "dtype", "hi", "index_size", "lo", "looks_up", "vars")
+    looks_up: bool
     depth: int
     index_size: int
     dtype: str
@@ -56,10 +58,12 @@ class Expr(Interned, Operators):
     hi: int
 
     def _describe(self, dtype: str, parts: Sequence[Expr] = (), lo: int = 0, hi: int = 0) -> None:
-        self.dtype, self.lo, self.hi = dtype, lo, hi
+        self.dtype, self.lo, self.hi, self.looks_up = dtype, lo, hi, False
         self.vars = frozenset().union(*[part.vars for part in parts])
         depth = size = 0
         for part in parts:
+            if part.looks_up:
+                self.looks_up = True
             depth = max(depth, part.depth)
             size = size + part.index_size if dtype == INDEX else max(size, part.index_size)
         self.depth, self.index_size = depth + 1, size + (dtype == INDEX)
@@ -94,7 +98,7 @@ class Var(Expr):
     __slots__ = ("extent", "name")
 
     def __init__(self, name: str, extent: int) -> None:
-        self.name, self.extent = name, extent
+        self.name, self.extent, self.looks_up = name, extent, False
         self.dtype, self.lo, self.hi, self.vars = INDEX, 0, extent - 1, frozenset([self])
         self.depth = self.index_size = 1
 
@@ -147,6 +151,8 @@ class Call(Expr):
     def __init__(self, op: str, args: tuple[Expr, ...], dtype: str) -> None:
         self.op, self.args = op, args
         self._describe(dtype, args, *(_index_bounds(op, *args) if dtype == INDEX else ()))
+        if op == "lookup":
+            self.looks_up = True
 
 
 class Load(Expr):
@@ -213,6 +219,23 @@ def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     return a if test is TRUE or a is b else b if test is FALSE else Call("select", (test, a, b), dtype)
 
 
+def as_index(value: Expr) -> Expr:
+    """The index that a whole number was made from, which knows its bounds; or else the number itself."""
+    if isinstance(value, Call) and value.op == "cast" and value.args[0].dtype == INDEX and value.dtype == "int64":
+        return value.args[0]
+    return const(value.value) if isinstance(value, Const) else value
+
+
+def lookup(value: Operand, size: int) -> Expr:
+    """A whole number, such as a tensor's element, as an index. It is held between 0 and `size` - 1."""
+    value = as_expr(value)
+    if is_float(value.dtype) or not isinstance(size, int) or size < 1:
+        raise Error('lookup takes a whole number and a positive size; convert a float with cast(x, "int64")')
+    if (value := as_index(value)).dtype == INDEX:
+        return call("min", call("max", value, 0), size - 1)
+    return Call("lookup", (cast(value, "int64"), const(size)), INDEX) if size > 1 else ZERO
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     result: Expr = TRUE
     for condition in conditions:
@@ -222,7 +245,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def call(op: str, *operands: Operand) -> Expr:
     """Apply `op` after promoting the operands to one dtype."""
-    if ARITY.get(op) != len(operands) or op.endswith("cast"):
+    if ARITY.get(op) != len(operands) or op in ("cast", "bitcast", "lookup"):
         raise Error(f"there is no operation {op!r} of {len(operands)} operands; choose from: {', '.join(ARITY)}")
     if op == "select":
         return select(*operands)
@@ -301,6 +324,8 @@ def _label(index: Expr) -> str:
     """A sort key that is the same in every process."""
     if isinstance(index, Var):
         return index.name
+    if isinstance(index, Call) and index.op == "lookup":
+        return f"lookup({sorted(var.name for var in index.vars)},{index.hi})"
     if isinstance(index, Call):
         return f"{index.op}({','.join(map(_label, index.args))})"
     terms, offset = terms_of(index)
@@ -308,7 +333,7 @@ def _label(index: Expr) -> str:
 
 
 def _index_bounds(op: str, a: Expr, b: Expr) -> tuple[int, int]:
-    if op == "mod":
+    if op in ("mod", "lookup"):
         return 0, b.lo - 1
     apply: Any = {"min": min, "max": max, "floordiv": operator.floordiv, "mul": operator.mul}[op]
     corners = [apply(x, y) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]

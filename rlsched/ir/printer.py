@@ -46,6 +46,11 @@ def format_expr(expr: Expr, context: int = 0, depth: int = 0) -> str:
 
 def format_stage(stage: Stage) -> str:
     index = ", ".join(f"{axis.name}:{axis.extent}" for axis in stage.axes) or "()"
+    if stage.into:
+        (base, op, _), (element, is_written) = stage.into, map(format_expr, stage.values[:2])
+        loops = "".join(f" for {axis.name} in range({axis.extent})" for axis in stage.all_axes)
+        condition = f" if {is_written}" * (stage.values[1] is not TRUE)
+        return f"{op}({format_expr(stage.target)}, {element}){loops}{condition}  # in place of {base.name}"
     value = ", ".join(map(format_expr, stage.values))
     if stage.reducer:
         dtype = stage.reducer.identity[0].dtype

@@ -39,6 +39,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fmod": np.fmod, "truncdiv": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
+    "lookup": lambda value, size: np.clip(value, 0, size - 1),
 }  # fmt: skip
 
 Window = dict[Var, range]
@@ -55,7 +56,8 @@ def evaluate(workload: Workload, inputs: Sequence[Any], rounded: bool = False) -
     with np.errstate(all="ignore"):
         for stage in workload.stages:
             dtypes = [b.dtype if b in winner and not stage.reducer else _wide(b.dtype) for b in stage.outputs]
-            arrays.update(zip(stage.outputs, _run_stage(stage, arrays, dtypes), strict=True))
+            results = [_scatter(stage, arrays)] if stage.into else _run_stage(stage, arrays, dtypes)
+            arrays.update(zip(stage.outputs, results, strict=True))
             for buffer in stage.inputs:
                 if last_reader[buffer] is stage and buffer not in workload.outputs:
                     del arrays[buffer]
@@ -86,6 +88,21 @@ def _run_stage(stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[
         for result, value in zip(results, values, strict=True):
             result[place] = value
     return results
+
+
+def _scatter(stage: Stage, arrays: dict[Buffer, np.ndarray]) -> np.ndarray:
+    assert stage.into
+    (base, op, _), window = stage.into, {axis: range(axis.extent) for axis in stage.all_axes}
+    result, value_of = np.array(arrays[base], _wide(base.dtype), order="C"), _Values(window, arrays).of
+    shape = [axis.extent for axis in window]
+    elements, is_written, *index = (np.broadcast_to(value_of(value), shape).ravel() for value in stage.values)
+    places = (np.ravel_multi_index(index, base.shape) if index else np.zeros(len(elements), int))[is_written]
+    if op == "set":
+        places, latest = np.unique(places[::-1], return_index=True)
+        result.reshape(-1)[places] = elements[is_written][::-1][latest]
+    else:
+        _FUNCTIONS[op].at(result.reshape(-1), places, elements[is_written])  # type: ignore[attr-defined]
+    return result
 
 
 def _factors(stage: Stage) -> list[Expr]:

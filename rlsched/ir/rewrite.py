@@ -37,9 +37,9 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 
 def _gather_values(exprs: Iterable[Expr], seen: dict[Expr, None]) -> dict[Expr, None]:
-    """Indices read no memory, and are most of the nodes."""
+    """Few indices read memory, and indices are most of the nodes."""
     for expr in exprs:
-        if expr.dtype != INDEX and expr not in seen:
+        if (expr.dtype != INDEX or expr.looks_up) and expr not in seen:
             _gather_values(children(expr), seen)[expr] = None
     return seen
 

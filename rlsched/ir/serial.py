@@ -6,7 +6,7 @@ from typing import Any
 from rlsched.ir.buffer import GLOBAL, Buffer, Digit
 from rlsched.ir.expr import ARITY, DTYPE_BYTES, Affine, Call, Const, Expr, Hole, Load, Var, affine
 from rlsched.ir.rewrite import nodes
-from rlsched.ir.stage import Reducer, Stage, make_axes
+from rlsched.ir.stage import SCATTERS, Into, Reducer, Stage, make_axes
 
 
 def encode(inputs: Sequence[Buffer], stages: Sequence[Stage], outputs: Sequence[Buffer]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
     def row(node: Expr) -> list[Any]:
         match node:
             case Var():
-                return ["axis", (stage.axes + stage.reduce_axes).index(node)]
+                return ["axis", stage.all_axes.index(node)]
             case Const():
                 return ["const", *node.fields]
             case Hole():
@@ -39,9 +39,14 @@ def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
                 return [node.op, [rows[arg] for arg in node.args], node.dtype]
         raise TypeError(node)
 
-    return {
+    into = stage.into and {
+        "base": buffers[stage.into.base],
+        "op": stage.into.op,
+        "axes": [a.extent for a in stage.axes],
+    }
+    return ({"into": into} if into else {}) | {
         "outputs": [buffers[buffer] for buffer in stage.outputs],
-        "over": [axis.extent for axis in stage.reduce_axes],
+        "over": [axis.extent for axis in stage.all_axes[len(stage.axes) :]],
         "nodes": [row(node) for node in rows],
         "values": [rows[value] for value in stage.values],
         "identity": [rows[value] for value in identity],
@@ -66,8 +71,9 @@ def _dtype(name: str) -> str:
 
 
 def _decode_stage(data: dict[str, Any], buffers: list[Buffer]) -> Stage:
-    outputs = tuple(buffers[n] for n in data["outputs"])
-    axes, reduce_axes = make_axes(outputs[0].shape), make_axes([int(n) for n in data["over"]], reduces=True)
+    outputs, into = tuple(buffers[n] for n in data["outputs"]), data.get("into")
+    axes = make_axes([int(n) for n in into["axes"]] if into else outputs[0].shape)
+    reduce_axes = make_axes([int(n) for n in data["over"]], reduces=True)
     table: list[Any] = []
     for row in data["nodes"]:
         match row:
@@ -86,4 +92,7 @@ def _decode_stage(data: dict[str, Any], buffers: list[Buffer]) -> Stage:
             case _:
                 raise ValueError(f"unknown node {row!r}")
     values, identity, combine = (tuple(table[n] for n in data[part]) for part in ("values", "identity", "combine"))
+    if into:
+        op = SCATTERS[SCATTERS.index(into["op"])]
+        return Stage(outputs, axes, values, (), None, None, Into(buffers[into["base"]], op, reduce_axes))
     return Stage(outputs, axes, values, reduce_axes, Reducer(identity, combine) if identity else None, None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import DTYPE_BYTES, Const, Expr, Hole, Var, call, const, is_float, select
+from rlsched.ir.expr import DTYPE_BYTES, TRUE, Const, Expr, Hole, Load, Var, call, const, is_float, select
 from rlsched.ir.interned import Interned
 from rlsched.ir.rewrite import fill, loads
 
@@ -29,6 +29,8 @@ class Reducer(NamedTuple):
 def _extreme(dtype: str, sign: int) -> Const:
     if is_float(dtype):
         return const(sign * math.inf, dtype)
+    if dtype == "bool":
+        return const(sign > 0, dtype)
     limit = 2 ** (8 * DTYPE_BYTES[dtype] - 1)
     return const(limit - 1 if sign > 0 else -limit, dtype)
 
@@ -54,6 +56,22 @@ REDUCERS: dict[str, Callable[[str], Reducer]] = {
 }
 
 
+SCATTERS = ("set", "add", "mul", "min", "max")
+
+
+class Into(NamedTuple):
+    """Makes a stage a scatter. Its output takes over the memory of `base`, of which no stage reads what is overwritten.
+
+    The stage's values are an element, whether to write it, and its indices in the output. `op`, one of `SCATTERS`,
+    combines it with what is there. Points that differ along the stage's axes never write the same element. Points that
+    differ only along `ordered` may, so those axes have no loops to schedule, and always run in order.
+    """
+
+    base: Buffer
+    op: str
+    ordered: tuple[Var, ...]
+
+
 class Stage(Interned):
     """`outputs[axes] = epilogue(reduce(values over reduce_axes))`.
 
@@ -61,7 +79,7 @@ class Stage(Interned):
     workloads have none, and schedules make them by fusing a consumer.
     """
 
-    __slots__ = ("axes", "epilogue", "inputs", "loads", "name", "outputs", "reduce_axes", "reducer", "values")
+    __slots__ = ("axes", "epilogue", "inputs", "into", "loads", "name", "outputs", "reduce_axes", "reducer", "values")
 
     def __init__(
         self,
@@ -71,21 +89,31 @@ class Stage(Interned):
         reduce_axes: tuple[Var, ...],
         reducer: Reducer | None,
         epilogue: Expr | None,
+        into: Into | None = None,
     ) -> None:
-        self.outputs, self.axes, self.values = outputs, axes, values
+        self.outputs, self.axes, self.values, self.into = outputs, axes, values, into
         self.reduce_axes, self.reducer, self.epilogue = reduce_axes, reducer, epilogue
         self.name = outputs[0].name
         self.loads = tuple(loads(values if epilogue is None else (*values, epilogue)))
-        self.inputs = tuple(dict.fromkeys(load.buffer for load in self.loads))
+        self.inputs = tuple(dict.fromkeys([load.buffer for load in self.loads] + ([into.base] if into else [])))
 
     @staticmethod
     def elementwise(output: Buffer, axes: tuple[Var, ...], value: Expr) -> Stage:
         return Stage((output,), axes, (value,), (), None, None)
 
     @property
+    def all_axes(self) -> tuple[Var, ...]:
+        return self.axes + (self.into.ordered if self.into else self.reduce_axes)
+
+    @property
+    def target(self) -> Load:
+        """The element of its first output that a point writes."""
+        return Load(self.outputs[0], self.values[2:], TRUE) if self.into else self.outputs[0][self.axes]
+
+    @property
     def points(self) -> int:
         """How many times its values are evaluated."""
-        return math.prod(axis.extent for axis in self.axes + self.reduce_axes)
+        return math.prod(axis.extent for axis in self.all_axes)
 
     @property
     def index_size(self) -> int:
@@ -94,7 +122,8 @@ class Stage(Interned):
     def mapped(self, change: Callable[[Expr], Expr]) -> Stage:
         """The same stage with `change` applied to its values and its epilogue."""
         epilogue = None if self.epilogue is None else change(self.epilogue)
-        return Stage(self.outputs, self.axes, tuple(map(change, self.values)), self.reduce_axes, self.reducer, epilogue)
+        values, into = tuple(map(change, self.values)), self.fields[6:]
+        return Stage(self.outputs, self.axes, values, self.reduce_axes, self.reducer, epilogue, *into)
 
 
 def make_axes(shape: Sequence[int], reduces: bool = False) -> tuple[Var, ...]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import itertools
 import json
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +15,10 @@ from typing import Any
 from rlsched.errors import Error, suggest
 from rlsched.ir import serial
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import DTYPE_BYTES, FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast
+from rlsched.ir.expr import DTYPE_BYTES, FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast, lookup
 from rlsched.ir.printer import format_stage
 from rlsched.ir.rewrite import loads, rewrite_loads
-from rlsched.ir.stage import REDUCERS, Reducer, Stage, make_axes
+from rlsched.ir.stage import REDUCERS, Into, Reducer, Stage, make_axes
 
 MAX_RANK = 12
 MAX_STAGES = 2048
@@ -48,10 +49,35 @@ class Workload:
     def points(self) -> int:
         return sum(stage.points for stage in self.stages)
 
+    @cached_property
+    def overwritten(self) -> Mapping[Buffer, Buffer]:
+        """For the base of each scatter, the last result that takes over its memory."""
+        found: dict[Buffer, Buffer] = {}
+        for stage in reversed(self.stages):
+            if stage.into:
+                found[stage.into.base] = found.get(stage.outputs[0], stage.outputs[0])
+        return found
+
+    @cached_property
+    def updates(self) -> Mapping[int, int]:
+        """By their positions, the outputs that must hold an input's values when a kernel starts, with that input's.
+
+        The kernel never touches the input, so passing the same memory for both updates it in place.
+        """
+        inputs = [(n, self.overwritten[own]) for n, own in enumerate(self.inputs) if own in self.overwritten]
+        return {self.outputs.index(last): n for n, last in inputs}
+
+    @cached_property
+    def stored(self) -> frozenset[Buffer]:
+        """The buffers that every schedule keeps whole and in their own layouts: outputs, and what scatters write."""
+        return frozenset([*self.outputs, *self.overwritten, *self.overwritten.values()])
+
     def with_constants(self, positions: Iterable[int]) -> Workload:
         chosen = list(positions)
         if any(type(position) is not int or not 0 <= position < len(self.inputs) for position in chosen):
             raise Error(f"constants={chosen} must be positions of inputs, from 0 to {len(self.inputs) - 1}")
+        for position in set(chosen).intersection(self.updates.values()):
+            raise Error(f"input {position} is written in place, so it is no constant; leave it out of constants=")
         return replace(self, constants=tuple(sorted(set(chosen))))
 
     def to_json(self) -> dict[str, Any]:
@@ -180,6 +206,23 @@ class GeneratedGraph(Graph):
 
     _refuses_outside = False
 
+    def scatter(
+        self,
+        base: Buffer,
+        op: str,
+        shape: Sequence[int],
+        ordered: Sequence[int],
+        values: Callable[..., Sequence[Operand]],
+    ) -> Buffer:
+        """`base` after the writes that `Into` describes. `values` takes the axes of `shape` and then of `ordered`."""
+        axes, inner = make_axes(_checked(shape)), make_axes(_checked(ordered), reduces=True)
+        element, is_written, *index = self._written(values, axes + inner)
+        places = [lookup(part, size) for part, size in zip(index, base.shape, strict=True)]
+        terms = (cast(element, base.dtype), cast(is_written, "bool"), *places)
+        output = self._buffer(base.shape, base.dtype)
+        self._stages.append(Stage((output,), axes, terms, (), None, None, Into(base, op, inner)))
+        return output
+
 
 def _too_many(count: object) -> Error:
     return Error(f"{count} stages are past the limit of {MAX_STAGES}; tune the function in parts")
@@ -203,32 +246,97 @@ def _canonical(inputs: Sequence[Buffer], stages: Sequence[Stage], outputs: Seque
     for stage in reversed(stages):
         if needed.intersection(stage.outputs):
             needed.update(load.buffer for load in stage.loads if load.mask is not FALSE)
+            needed.update([stage.into.base] if stage.into else ())
             live.append(stage)
+    live = _without_needless_copies(live, outputs)
     if len(live) > MAX_STAGES:
         raise _too_many(len(live))
     renamed = {buffer: buffer.renamed(f"in{n}") for n, buffer in enumerate(inputs)}
 
-    def lookup(buffer: Buffer) -> Buffer:
+    def known(buffer: Buffer) -> Buffer:
         if buffer not in renamed:
             raise Error("a tensor is used that this graph did not make; build a workload from one Graph")
         return renamed[buffer]
 
     def relink(expr: Expr) -> Expr:
-        return rewrite_loads(expr, lambda load: Load(lookup(load.buffer), load.indices, load.mask))
+        return rewrite_loads(expr, lambda load: Load(known(load.buffer), load.indices, load.mask))
 
     result = []
     for stage in reversed(live):
         values = tuple(map(relink, stage.values))
-        if any(not value.vars.issubset(stage.axes + stage.reduce_axes) for value in values):
+        if any(not value.vars.issubset(stage.all_axes) for value in values):
             raise Error("a stage uses an axis of another stage; use only the axes passed to its function")
         for buffer in stage.outputs:
             label = f"out{outputs.index(buffer)}" if buffer in outputs else f"t{len(renamed) - len(inputs)}"
             renamed[buffer] = buffer.renamed(label)
-        written = tuple(map(lookup, stage.outputs))
-        result.append(Stage(written, stage.axes, values, stage.reduce_axes, stage.reducer, None))
-    workload = Workload(tuple(map(lookup, inputs)), tuple(result), tuple(map(lookup, outputs)), (), name)
-    if (nbytes := sum(buffer.nbytes for buffer in renamed.values())) > MAX_BYTES:
-        raise Error(f"its tensors take {nbytes >> 30} GiB, past the limit of {MAX_BYTES >> 30} GiB; use smaller sizes")
-    if workload.points > MAX_POINTS:
-        raise Error(f"its {workload.points:.1e} operations are past the limit of {MAX_POINTS:.1e}; use smaller sizes")
+        written = tuple(map(known, stage.outputs))
+        into = [stage.into._replace(base=known(stage.into.base))] if stage.into else []
+        result.append(Stage(written, stage.axes, values, stage.reduce_axes, stage.reducer, None, *into))
+    workload = Workload(tuple(map(known, inputs)), tuple(result), tuple(map(known, outputs)), (), name)
+    check_size(sum(buffer.nbytes for buffer in renamed.values()), workload.points)
+    _check_scatters(workload)
     return workload
+
+
+def _without_needless_copies(stages: list[Stage], outputs: Sequence[Buffer]) -> list[Stage]:
+    """A scatter into a copy of an intermediate that has no other use can take that itself. The last stage is first."""
+    if not any(stage.into for stage in stages):
+        return stages
+    uses, makers = _uses(stages, outputs), {buffer: stage for stage in stages for buffer in stage.outputs}
+    changed: dict[Stage, Stage | None] = {}
+    for stage in stages:
+        into = stage.into
+        while into and (copy := makers.get(into.base)) and not (copy.reducer or copy.into):
+            source = (copy.inputs or copy.outputs)[0]
+            is_copy = source.shape == into.base.shape and copy.values[0] is source[copy.axes]
+            if not (is_copy and source in makers and uses[source] == uses[into.base] == 1):
+                break
+            into = into._replace(base=source)
+            changed |= {copy: None, stage: Stage(stage.outputs, stage.axes, stage.values, (), None, None, into)}
+    return [own for stage in stages if (own := changed.get(stage, stage))]
+
+
+def _uses(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> collections.Counter[Buffer]:
+    reads = [load.buffer for stage in stages for load in stage.loads]
+    return collections.Counter([*outputs, *reads, *(stage.into.base for stage in stages if stage.into)])
+
+
+def check_size(nbytes: int, points: int) -> None:
+    if nbytes > MAX_BYTES:
+        raise Error(f"its tensors take {nbytes >> 30} GiB, past the limit of {MAX_BYTES >> 30} GiB; use smaller sizes")
+    if points > MAX_POINTS:
+        raise Error(f"its {points:.1e} operations are past the limit of {MAX_POINTS:.1e}; use smaller sizes")
+
+
+class Overwritten(Error):
+    """What a scatter overwrites has another use. A schedule could move that to after the scatter."""
+
+    def __init__(self, position: int | None = None) -> None:
+        super().__init__("a tensor is used apart from the write that overwrites it; write into a copy")
+        self.position = position  # of the base, if it is an input
+
+
+def _check_scatters(workload: Workload) -> None:
+    if not workload.overwritten:
+        return
+    kept = collections.Counter([*workload.outputs, *(stage.into.base for stage in workload.stages if stage.into)])
+    reads: dict[Buffer, list[Load]] = collections.defaultdict(list)
+    for load in (load for stage in workload.stages for load in stage.loads):
+        reads[load.buffer].append(load)
+    writes: dict[Buffer, list[Load]] = {}  # for each base, all that are made to its memory
+    for stage in reversed(workload.stages):
+        if not stage.into:
+            continue
+        base, target, last = stage.into.base, stage.target, workload.overwritten[stage.into.base]
+        writes[base] = [target, *writes.get(target.buffer, ())]
+        is_needed = kept[base] > 1 or any(_may_meet(read, write) for read in reads[base] for write in writes[base])
+        if is_needed or (base in workload.inputs and last not in workload.outputs):
+            firsts = [n for n, own in enumerate(workload.inputs) if workload.overwritten.get(own) is last]
+            raise Overwritten(*firsts[:1])
+        is_inside = all(0 <= at.lo <= at.hi < size for at, size in zip(target.indices, base.shape, strict=True))
+        if not is_inside or base.renamed(target.buffer.name) is not target.buffer:
+            raise Error("a scatter does not fit the tensor that it writes; trace the function again")
+
+
+def _may_meet(a: Load, b: Load) -> bool:
+    return all(x.lo <= y.hi and y.lo <= x.hi for x, y in zip(a.indices, b.indices, strict=True))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
-from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, const
+from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, call, cast, const, select
 from rlsched.ir.rewrite import masked, rewrite_loads, substitute
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, pending, shorten, versions
@@ -36,10 +36,14 @@ class NestBuilder:
         self.schedule, self.target = schedule, target
         self._frames: dict[str, Frame] = {}
         # For each intermediate: the buffer that holds its current region, and where that region begins.
-        self._storage: dict[Buffer, tuple[Buffer, Sequence[Expr]]] = {}
+        self._storage: dict[Buffer, tuple[Buffer, Sequence[Expr]]] = {
+            base: (last, [ZERO] * len(last.shape)) for base, last in schedule.workload.overwritten.items()
+        }
 
     def allocate(self, nest: Nest, corner: Sequence[Expr]) -> list[Buffer]:
-        own = [buffer for buffer in nest.stage.outputs if buffer not in self.schedule.workload.outputs]
+        workload = self.schedule.workload
+        own = [b for b in nest.stage.outputs if b not in workload.outputs and b not in workload.overwritten]
+        corner = [ZERO] * len(nest.stage.outputs[0].shape) if nest.stage.into else corner
         self._storage.update({buffer: (storage_of(nest, buffer), corner) for buffer in own})
         return [self._storage[buffer][0] for buffer in own]
 
@@ -73,6 +77,8 @@ class NestBuilder:
                 value = masked(self.value(frame, nest.stage.values[0]), mask)
                 return () if mask is FALSE else (Store(Load(place.buffer, place.indices, mask), value),)
 
+            if nest.stage.into:
+                return versions(guards, known, lambda rest: self._scatter(frame, rest, known))
             # Use masks: they let a thread issue its loads together, where branches would separate them.
             if nest.scope == SHARED:
                 return self.loops(frame, frame.tile, guards, known, fetch)
@@ -81,6 +87,19 @@ class NestBuilder:
         if nest.stage.reducer:
             return Reduction(self, frame).build(guards, known)
         return self.loops(frame, frame.outer, guards, known, elementwise)
+
+    def _scatter(self, frame: Frame, guards: Guards, known: Known) -> Body:
+        """The tile, inside the loops that must run in order. An element that is not to be written keeps its value."""
+        stage = frame.nest.stage
+        assert stage.into
+        place, (new, is_written) = self.value(frame, stage.target), (self.value(frame, own) for own in stage.values[:2])
+        assert isinstance(place, Load)
+        new = new if stage.into.op == "set" else cast(call(stage.into.op, place, new), place.dtype)
+        store = Store(place, select(is_written, new, place))
+        body = self.loops(frame, frame.tile, guards, known, lambda left, _: when(all_of(left), (store,)))
+        for axis in reversed(stage.into.ordered):
+            body = (For(axis, const(axis.extent), SERIAL, body),)
+        return body
 
     def _clips(self, frame: Frame) -> list[Expr]:
         """Guards that keep an attached stage inside the region that each outer host provides for.

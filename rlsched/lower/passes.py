@@ -58,7 +58,8 @@ def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
             case Store(place, value, _):
                 # Accumulators are written whole, which keeps them in registers; their idle lanes are never read.
                 own = TRUE if place.buffer.scope == REGISTER else place.mask & mask
-                yield Store(Load(place.buffer, place.indices, own), masked(value, mask), lane if lane.hi else None)
+                indices = tuple([masked(index, mask) if index.looks_up else index for index in place.indices])
+                yield Store(Load(place.buffer, indices, own), masked(value, mask), lane if lane.hi else None)
             case _:
                 raise TypeError(f"a vector loop cannot hold {type(statement).__name__}")
 

@@ -9,7 +9,7 @@ from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.expr import COMPARISONS, Call, is_float
 from rlsched.ir.reference import evaluate
-from rlsched.ir.rewrite import nodes
+from rlsched.ir.rewrite import loads, nodes
 from rlsched.ir.workload import Workload
 
 TOLERANCE = 1e-4  # of an element's own size, or of its tensor's scale if that is larger
@@ -17,6 +17,7 @@ _OUTLIER = 32  # A magnitude more than this many times the upper quartile is an 
 _PIECE = 1 << 20  # elements compared at once, which bounds the temporaries
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
+_JUMPS = (*COMPARISONS, "floor", "fmod")
 
 
 def scale_of(expected: np.ndarray) -> float:
@@ -73,12 +74,16 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
     """Seeded inputs. Their mean is not zero, so that a long sum does not cancel to nearly nothing."""
     random = np.random.default_rng(0)
     exprs = [e for stage in workload.stages for e in (*stage.values, *(stage.reducer.combine if stage.reducer else ()))]
-    jumps = any(
-        isinstance(node, Call) and node.op in (*COMPARISONS, "floor", "fmod") and is_float(node.args[0].dtype)
-        for node in nodes(exprs)
-    )
-    arrays = []
+    calls = [node for node in nodes(exprs) if isinstance(node, Call)]
+    jumps = any(is_float(call.args[0].dtype) and (call.op in _JUMPS or call.dtype.startswith("int")) for call in calls)
+    # A position that is also an angle must stay small, or rounding alone would exceed the tolerance.
+    has_angles = any(call.op in ("sin", "cos") for call in calls)
+    arrays, tables = [], _table_sizes(workload)
     for buffer in workload.inputs:
+        if buffer in tables:
+            most = min(tables[buffer], 16) if has_angles else tables[buffer]
+            arrays.append(np.asarray(random.integers(most, size=buffer.shape), buffer.dtype))
+            continue
         # In place, as the arrays may be huge.
         values = np.asarray(random.standard_normal(buffer.shape, np.float32))
         values += np.float32(0.1)
@@ -94,6 +99,18 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
         scaled = values if is_float(buffer.dtype) else values > 0 if buffer.dtype == "bool" else values * 4
         arrays.append(np.asarray(scaled, buffer.dtype))
     return arrays
+
+
+def _table_sizes(workload: Workload) -> dict[Buffer, int]:
+    """For each tensor of integers that a lookup depends on, the least size that it is looked up in."""
+    sizes: dict[Buffer, int] = {}
+    for stage in reversed(workload.stages):
+        uses = [(stage.loads, sizes[output]) for output in stage.outputs if output in sizes]
+        found = nodes(value for value in stage.values if value.looks_up)
+        uses += [(tuple(loads(n.args)), n.hi + 1) for n in found if isinstance(n, Call) and n.op == "lookup"]
+        for reads, size in uses:
+            sizes |= {r.buffer: min(size, sizes.get(r.buffer, size)) for r in reads if r.dtype.startswith("int")}
+    return sizes
 
 
 def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -142,6 +159,8 @@ class Bench:
     def poison(self) -> None:
         for block in self._blocks[len(self._originals) :]:
             block.fill(_POISON)
+        for output, position in self._workload.updates.items():
+            self._blocks[len(self._originals) + output][...] = self._originals[position]
 
     def why_wrong(self) -> str | None:
         return self.why_inputs_changed() or self.why_outputs_wrong()

@@ -34,6 +34,15 @@ def one_thread_at_a_time() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def if_no_other_thread() -> Iterator[bool]:
+    """The same lock, without waiting. It gives whether the lock was taken."""
+    with contextlib.ExitStack() as stack:
+        if is_taken := (lock := _THIS.lock).acquire(blocking=False):
+            stack.callback(lock.release)
+        yield is_taken
+
+
 def exclusive_use(
     target: Target, cpus: Iterable[int] | None = None, seconds: float | None = None
 ) -> contextlib.AbstractContextManager[None]:

@@ -79,7 +79,10 @@ def home() -> Path:
 
 def _loops(definition: dict[str, Any]) -> tuple[list[Any], list[int]]:
     """A stored workload's form and its loops' extents, read without building it."""
-    stages = [(definition["buffers"][stage["outputs"][0]][0], stage["over"]) for stage in definition["stages"]]
+    stages = [
+        (stage["into"]["axes"] if "into" in stage else definition["buffers"][stage["outputs"][0]][0], stage["over"])
+        for stage in definition["stages"]
+    ]
     form = [definition["inputs"], definition["constants"], [(len(shape), len(over)) for shape, over in stages]]
     return form, [extent for shape, over in stages for extent in shape + over]
 

@@ -8,12 +8,29 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import INDEX, LARGE_INDEX, Call, Expr, Load, Operand, Var, affine, as_expr, cast, terms_of
+from rlsched.ir.expr import (
+    FALSE,
+    INDEX,
+    LARGE_INDEX,
+    ZERO,
+    Call,
+    Expr,
+    Load,
+    Operand,
+    Var,
+    affine,
+    all_of,
+    as_expr,
+    call,
+    cast,
+    terms_of,
+)
 from rlsched.ir.rewrite import loads, nodes, substituter
 from rlsched.ir.stage import make_axes
-from rlsched.ir.workload import MAX_RANK, GeneratedGraph, Workload
+from rlsched.ir.workload import MAX_RANK, GeneratedGraph, Overwritten, Workload, check_size
 
 Index = Sequence[Expr]
+_MOST_FLAGS = 64  # in one expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +68,11 @@ class View:
             stored = self.builder.stored_as_it_is(self)
             return self.builder.view(shape, lambda index: stored[source(index)])
         return view
+
+    def moved_to(self, buffer: Buffer) -> View:
+        """The same elements of another buffer of the same shape."""
+        assert isinstance(self.element, Load)
+        return View(self.builder, self.shape, buffer[self.element.indices])
 
     def reshaped(self, shape: Sequence[int]) -> View:
         if tuple(shape) == self.shape:
@@ -97,6 +119,14 @@ class Recipe(NamedTuple):
         return Recipe(self.reducer, shape, over, self.at(index, inner))
 
 
+class Write(NamedTuple):
+    """For each point of `shape`, in order: an index, the element to combine there by `op`, and whether to do so."""
+
+    shape: Sequence[int]
+    op: str
+    point: Callable[[Index], tuple[Sequence[Expr], Expr, Operand]]
+
+
 def _next_split(recipe: Recipe) -> tuple[Var, int] | None:
     for division in recipe.divisions():
         divisor = division.args[1].lo
@@ -121,14 +151,18 @@ class Builder:
     """A `Graph` whose tensors are views."""
 
     def __init__(self) -> None:
-        self.divisors: list[View] = []  # The integer divisors, to check since PyTorch raises on a zero.
+        self.updated: dict[int, Buffer] = {}  # by the position of each input that has been overwritten
         self._graph = GeneratedGraph()
         self._is_constant: list[bool] = []
         self._unread: dict[Buffer, Recipe] = {}
+        self._positions: dict[Buffer, int] = {}  # of the inputs, and of what has taken their place
+        self._scatters: dict[Expr, tuple[View, Write]] = {}  # by the element of each result
+        self._faults: dict[str, list[View]] = {}
 
     def input(self, *shape: int, dtype: str = "float32", constant: bool = False) -> View:
+        self._positions[buffer := self._graph.input(shape, dtype)] = len(self._is_constant)
         self._is_constant.append(constant)
-        return self._whole(self._graph.input(shape, dtype))
+        return self._whole(buffer)
 
     def view(self, shape: Sequence[int], element: Callable[[Index], Operand]) -> View:
         value = as_expr(element(make_axes(shape)))
@@ -154,13 +188,67 @@ class Builder:
         """The same values, from a stage of their own."""
         return self._whole(self._graph.compute(view.shape, lambda *index: view.element))
 
+    def scatter(self, x: View, write: Write) -> View:
+        """A copy of `x` after the writes."""
+        result = self._whole(self._scattered(self.stored_as_it_is(x), write))
+        self._scatters[result.element] = x, write
+        return result
+
+    def overwrite(self, target: View, new: View) -> Buffer:
+        """Write into part of an input, and return all of it. If `new` is a scatter into it, only that is done."""
+        old = target.element.buffer if isinstance(target.element, Load) else None
+        if old not in self._positions:
+            raise Overwritten
+        base, write = self._scatters.get(new.element, (None, None))
+        if base is None or write is None or base.element is not target.element:
+            base, write = target, Write(target.shape, "set", lambda index: (index, new[index], True))
+        position, buffer = self._positions[old], self._scattered(base, write)
+        self._positions[buffer], self.updated[position], self._is_constant[position] = position, buffer, False
+        return buffer
+
+    def _scattered(self, x: View, write: Write) -> Buffer:
+        axes = make_axes(write.shape)
+        index, element, is_written = write.point(axes)
+        target = x[index]
+        assert isinstance(target, Load)
+        # An axis that is an index by itself keeps the writes apart. Those are sorted as they lie in memory.
+        alone = {terms[0][0] for part in index if len(terms := terms_of(part)[0]) == 1}
+        strides = dict(terms_of(target.buffer.offset(target.indices))[0])
+        free = sorted([axis for axis in axes if axis in alone], key=lambda axis: -abs(strides.get(axis, 0)))
+        ordered = [axis for axis in axes if axis.extent > 1 and axis not in alone]
+        shape, over = ([axis.extent for axis in own] for own in (free, ordered))
+        renamed: dict[Var, Expr] = dict.fromkeys(axes, ZERO)
+        renamed.update(zip(free + ordered, make_axes(shape) + make_axes(over, reduces=True), strict=True))
+        values = list(map(substituter(renamed), [element, as_expr(is_written), *target.indices]))
+        self._note_reads(values)
+        return self._graph.scatter(target.buffer, write.op, shape, over, lambda *_: values)
+
+    def fault(self, kind: str, shape: Sequence[int], is_wrong: Callable[[Index], Expr]) -> None:
+        """Note that PyTorch raises one of `FAULTS` if a condition holds at any point."""
+        if is_wrong(make_axes(shape)) is not FALSE:
+            found = self.reduce("max", (), shape, lambda _, index: cast(is_wrong(index), "int32"))
+            self._faults.setdefault(kind, []).append(found)
+
+    def flags(self) -> dict[str, View]:
+        """For each kind of fault that can occur, whether it has."""
+
+        def any_of(found: Sequence[View]) -> View:
+            if len(found) > _MOST_FLAGS:
+                found = [any_of(found[start : start + _MOST_FLAGS]) for start in range(0, len(found), _MOST_FLAGS)]
+            return self.compute((), lambda _: ~all_of(call("eq", own[()], 0) for own in found))
+
+        return {kind: any_of(found) for kind, found in self._faults.items()}
+
     def workload(self, outputs: Sequence[View], name: str) -> Workload:
+        """The inputs that were overwritten follow the outputs, unless they are among them."""
         sources = [view.element.buffer if isinstance(view.element, Load) else None for view in outputs]
         for source in sources:
             if source is not None and sources.count(source) > 1:
                 self._unread.pop(source, None)
         constants = [position for position, constant in enumerate(self._is_constant) if constant]
-        return self._graph.workload(*map(self._stored, outputs), constants=constants, name=name)
+        stored = list(map(self._stored, outputs))
+        updated = [buffer for buffer in self.updated.values() if buffer not in stored]
+        return self._graph.workload(*stored, *updated, constants=constants, name=name)
 
     def _whole(self, buffer: Buffer) -> View:
         return self.view(buffer.shape, lambda index: buffer[index])
@@ -168,9 +256,13 @@ class Builder:
     def _add(self, recipe: Recipe) -> list[View]:
         return [self._whole(buffer).reshaped(recipe.shape) for buffer in self._emit(_without_divisions(recipe))]
 
-    def _emit(self, recipe: Recipe) -> tuple[Buffer, ...]:
-        for load in loads(recipe.values):
+    def _note_reads(self, values: Sequence[Expr]) -> None:
+        for load in loads(values):
             self._unread.pop(load.buffer, None)
+
+    def _emit(self, recipe: Recipe) -> tuple[Buffer, ...]:
+        check_size(0, math.prod(recipe.shape + recipe.over))
+        self._note_reads(recipe.values)
         if recipe.reducer is None:
             buffers: tuple[Buffer, ...] = (self._graph.compute(recipe.shape, lambda *_: recipe.values[0]),)
         else:

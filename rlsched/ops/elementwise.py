@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from rlsched.errors import Error
+from rlsched.errors import ZERO_DIVISOR, Error
 from rlsched.ir.expr import DTYPE_BYTES, Expr, Operand, call, cast, select
 from rlsched.ops.builder import Index, View
 from rlsched.ops.shapes import broadcast_at, broadcast_shape
@@ -60,7 +60,7 @@ def whole_division(rounding: str, remainder: bool, a: Value, b: Value) -> View:
         raise Error(f'there is no rounding_mode {rounding!r}; use "floor", "trunc" or None')
     is_float = common_dtype(a, b) == "float32"
     if not is_float and isinstance(b, View):
-        b.builder.divisors.append(convert(b, common_dtype(a, b)))
+        b.builder.fault(ZERO_DIVISOR, b.shape, lambda index: call("eq", cast(b[index], common_dtype(a, b)), 0))
     elif not is_float and b == 0:
         raise Error("an integer is divided by zero; use another divisor, or convert with .float()")
 

@@ -1,7 +1,8 @@
-"""Pooling and resizing over a tensor's last dimensions."""
+"""Pooling over a tensor's last dimensions."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rlsched.errors import Error
 from rlsched.ir.expr import Expr, all_of, as_expr, call, select
@@ -51,6 +52,20 @@ class _Windows:
 
         return self.x.builder.reduce(reducer, [*self.x.shape[:-count], *counts], self.kernel, element)
 
+    def first_maxima(self, shape: Sequence[int]) -> View:
+        """Their positions in the plane."""
+        count, lowest = len(self.sides), REDUCERS["max"](self.x.dtype).identity[0]
+
+        def element(index: Index, tap: Index) -> list[Expr]:
+            parts = zip(index[-count:], self.steps, tap, self.gaps, self.before, strict=True)
+            at = [place * step + t * gap - width for place, step, t, gap, width in parts]
+            inside = all_of((own >= 0) & (own < side) for own, side in zip(at, self.sides, strict=True))
+            # Padding has a position after every pixel's, so it loses a tie.
+            position = select(inside, flatten(at, self.sides), math.prod(self.sides))
+            return [select(inside, self.x[[*index[:-count], *at]], lowest), position]
+
+        return self.x.builder.reduce_tuple("argmax", shape, self.kernel, element)[1]
+
     def area(self, place: Index, with_padding: bool) -> Expr:
         total = as_expr(1)
         for at, side, size, step, width in zip(place, self.sides, self.kernel, self.steps, self.before, strict=True):
@@ -67,9 +82,11 @@ def max_pool(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-) -> View:
-    fill = REDUCERS["max"](x.dtype).identity[0].value
-    return _Windows(x, count, kernel, stride, padding, dilation, ceil_mode).reduce("max", fill)
+    with_positions: bool = False,
+) -> Any:
+    windows = _Windows(x, count, kernel, stride, padding, dilation, ceil_mode)
+    values = windows.reduce("max", REDUCERS["max"](x.dtype).identity[0].value)
+    return (values, windows.first_maxima(values.shape)) if with_positions else values
 
 
 def average_pool(
@@ -131,15 +148,3 @@ def adaptive_max_pool(x: View, counts: Sequence[int]) -> tuple[View, View]:
 
     values = x.builder.reduce("max", windows.shape, windows.longest, lambda index, tap: element(index, tap)[0])
     return values, x.builder.reduce_tuple("argmax", windows.shape, windows.longest, element)[1]
-
-
-def upsample_nearest(x: View, sizes: Sequence[int], *scales: float | None) -> View:
-    count = len(sizes)
-    factors = [size // side for size, side in zip(sizes, _sides(x, count), strict=True)]
-    shape = [*x.shape[:-count], *(side * factor for side, factor in zip(x.shape[-count:], factors, strict=True))]
-    if shape[-count:] != list(sizes) or any(scale is not None and scale % 1 for scale in scales):
-        raise Error(f"resizing {x.shape} to {tuple(sizes)} is not supported; scale each side by a whole number")
-    return x.reindexed(
-        shape,
-        lambda index: [*index[:-count], *(i // factor for i, factor in zip(index[-count:], factors, strict=True))],
-    )

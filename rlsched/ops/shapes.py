@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from rlsched.errors import Error
 from rlsched.ir.expr import Expr, Load, all_of, call, cast, select
-from rlsched.ops.builder import Index, View
+from rlsched.ops.builder import Index, View, Write
 
 T = TypeVar("T")
+_SMALL_PART = 8
 
 
 def dimension(dim: int, rank: int) -> int:
@@ -45,14 +46,6 @@ def expand(x: View, shape: Sequence[int]) -> View:
     return x.builder.view(sizes, lambda index: broadcast_at(x, index))
 
 
-def reshape(x: View, shape: Sequence[int]) -> View:
-    known = math.prod(size for size in shape if size != -1)
-    sizes = [x.size // max(known, 1) if size == -1 else size for size in shape]
-    if math.prod(sizes) != x.size or list(shape).count(-1) > 1 or min(sizes, default=1) < 1:
-        raise Error(f"the shape {x.shape} cannot become {tuple(shape)}; keep its {x.size} elements")
-    return x.reshaped(sizes)
-
-
 def permute(x: View, dims: Sequence[int]) -> View:
     order = [dimension(dim, x.rank) for dim in dims]
     if sorted(order) != list(range(x.rank)):
@@ -82,14 +75,6 @@ def sliced(x: View, dim: int = 0, start: int | None = None, stop: int | None = N
     return x.reindexed(shape, lambda index: replaced(index, dim, index[dim] * kept.step + kept.start))
 
 
-def picked(x: View, dim: int, position: int) -> View:
-    dim = dimension(dim, x.rank)
-    size = x.shape[dim]
-    if not -size <= position < size:
-        raise Error(f"index {position} is outside a dimension of size {size}; use one from {-size} to {size - 1}")
-    return x.reindexed(replaced(x.shape, dim), lambda index: [*index[:dim], position % size, *index[dim:]])
-
-
 def with_slice(
     x: View, part: View, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> View:
@@ -98,6 +83,12 @@ def with_slice(
         raise Error(f"a tensor of shape {part.shape} does not fit a slice of {shape}; make their shapes equal")
     dim = dimension(dim, x.rank)
     kept = range(x.shape[dim])[start:stop:step]
+
+    if part.size * _SMALL_PART <= x.size:  # A run of such writes then shares one copy.
+        write = Write(
+            shape, "set", lambda index: (replaced(index, dim, index[dim] * step + kept.start), part[index], True)
+        )
+        return x.builder.scatter(x, write)
 
     def element(index: Index) -> Expr:
         at = index[dim] - kept.start
@@ -114,29 +105,20 @@ def with_pick(x: View, part: View, dim: int, position: int) -> View:
 
 def pixel_shuffle(x: View, factor: int) -> View:
     *batch, channels, height, width = x.shape
-    blocks = reshape(x, [*batch, channels // factor**2, factor, factor, height, width])
+    blocks = x.reshaped([*batch, channels // factor**2, factor, factor, height, width])
     moved = permute(blocks, [*range(len(batch)), -5, -2, -4, -1, -3])
     return moved.reshaped([*batch, channels // factor**2, height * factor, width * factor])
 
 
 def pixel_unshuffle(x: View, factor: int) -> View:
     *batch, channels, height, width = x.shape
-    blocks = reshape(x, [*batch, channels, height // factor, factor, width // factor, factor])
+    blocks = x.reshaped([*batch, channels, height // factor, factor, width // factor, factor])
     moved = permute(blocks, [*range(len(batch)), -5, -3, -1, -4, -2])
     return moved.reshaped([*batch, channels * factor**2, height // factor, width // factor])
 
 
 def channel_shuffle(x: View, groups: int) -> View:
-    return transpose(reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]]), 1, 2).reshaped(x.shape)
-
-
-def split(x: View, sizes: int | Sequence[int], dim: int = 0) -> list[View]:
-    total = x.shape[dimension(dim, x.rank)]
-    if isinstance(sizes, int):
-        return [sliced(x, dim, start, start + sizes) for start in range(0, total, sizes)]
-    if sum(sizes) != total:
-        raise Error(f"the parts {tuple(sizes)} do not cover a dimension of size {total}; make them add up to it")
-    return [sliced(x, dim, sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
+    return transpose(x.reshaped([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]]), 1, 2).reshaped(x.shape)
 
 
 def flip(x: View, dims: Sequence[int]) -> View:
@@ -173,12 +155,6 @@ def roll(x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
     for shift, dim in zip(shifts, dims, strict=True):
         totals[dimension(dim, x.rank)] += shift
     return x.reindexed(x.shape, lambda index: [(i - t) % n for i, t, n in zip(index, totals, x.shape, strict=True)])
-
-
-def unfold(x: View, dim: int, size: int, step: int) -> View:
-    dim = dimension(dim, x.rank)
-    shape = [*replaced(x.shape, dim, (x.shape[dim] - size) // step + 1), size]
-    return x.reindexed(shape, lambda index: replaced(index[:-1], dim, index[dim] * step + index[-1]))
 
 
 def read_padded(x: View, index: Index, fill: float = 0.0) -> Expr:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,21 +37,25 @@ def _mixed(position: int, value: object) -> Error:
     )
 
 
+def _refuse_shared(position: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+    if any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True)):
+        raise Error(f"input {position} is written in place, and several of its elements share memory; give a copy")
+
+
 class TorchArrays:
     """If `is_detached`, a tensor may need a gradient, as the results are not torch's."""
 
     def __init__(
         self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: Target, is_detached: bool = False
     ) -> None:
+        from rlsched.frontend import internals
         from rlsched.runtime.marks import address
 
         self.torch = torch = sys.modules["torch"]
-        self._is_detached = is_detached
+        self.internals, self._is_detached = internals, is_detached
         self.target, self.on_gpu = target, isinstance(target, CudaTarget)
         self.device = torch.device(str(target) if self.on_gpu else "cpu")
         self.inputs = [(buffer, torch.Size(buffer.shape), getattr(torch, buffer.dtype)) for buffer in inputs]
-        # The helpers that torch.compile's own wrappers call. They take a fraction of the public functions' time.
-        self._guards = torch._C._dynamo.guards
         self.makers = [self._maker(buffer) for buffer in outputs]
         self.address: Callable[[Any], int] = address
 
@@ -60,11 +64,11 @@ class TorchArrays:
         if self.on_gpu:
             return functools.partial(self.torch.empty, shape, dtype=dtype, device=self.device)
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return functools.partial(self._guards._empty_strided_cpu, shape, strides, dtype)
+        return functools.partial(self.internals.empty_on_cpu, shape, strides, dtype)
 
     def likeness(self, accepted: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that `dense` would take other tensors as they are, as it took these."""
-        check = self._guards.TensorGuards(*accepted, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        check = self.internals.TensorGuards(*accepted, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         if any(tensor.requires_grad for tensor in accepted):
             return lambda *tensors: check(*tensors) and not self.torch.is_grad_enabled()
         return check
@@ -73,7 +77,7 @@ class TorchArrays:
         buffer, shape, dtype = self.inputs[position]
         if not isinstance(value, self.torch.Tensor):
             raise _mixed(position, value)
-        if self._is_traced():
+        if self.internals.is_traced():
             raise Error("a trace would take a kernel's result for a constant; use torch.compile, which can call one")
         if value.shape != shape or value.dtype is not dtype:
             raise _mismatch(position, buffer, value.shape, value.dtype)
@@ -84,25 +88,23 @@ class TorchArrays:
             raise Error(f"{name} needs a gradient, and a kernel has none; call it under torch.no_grad()")
         if value.layout is not self.torch.strided:
             raise Error(f"input {position} is {value.layout}; call to_dense() on it first")
-        forward_ad = self.torch.autograd.forward_ad
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        if self.internals.has_tangents() and self.torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
             raise Error(f"input {position} has a tangent, and a kernel has no derivative; call the function itself")
         if value.is_contiguous() and not value.is_neg() and not (self.on_gpu and self.address(value) % cuda.ALIGNMENT):
             return value
         return value.clone(memory_format=self.torch.contiguous_format)
 
-    def _is_traced(self) -> bool:
-        """By torch.jit.trace or make_fx."""
-        core = self.torch._C
-        key = core._TorchDispatchModeKey.PROXY
-        modes = core._get_dispatch_mode(key), self.torch._ops._get_dispatch_mode_pre_dispatch(key)
-        return core._is_tracing() or modes != (None, None)
-
     def adopt(self, value: Any) -> Any:
         return value if isinstance(value, self.torch.Tensor) else self.torch.from_numpy(value).to(self.device)
 
-    def empty(self) -> list[Any]:
-        return [make() for make in self.makers]
+    def before_write(self, position: int, value: Any) -> None:
+        """Lets autograd, and whatever watches the tensor, see the write."""
+        _refuse_shared(position, value.shape, value.stride())
+        self.torch.autograd.graph.increment_version(value)
+        value.data_ptr()
+
+    def empty(self, skipped: Collection[int] = ()) -> list[Any]:
+        return [None if n in skipped else make() for n, make in enumerate(self.makers)]
 
     def stream(self) -> Any:
         return torch_stream(self.device)
@@ -147,8 +149,16 @@ class NumpyArrays:
     def adopt(self, value: Any) -> Any:
         return value
 
-    def empty(self) -> list[Any]:
-        return [cpu.allocate(buffer.nbytes).view(buffer.dtype).reshape(buffer.shape) for buffer in self.outputs]
+    def before_write(self, position: int, value: Any) -> None:
+        _refuse_shared(position, value.shape, value.strides)
+        if not value.flags.writeable:
+            raise Error(f"input {position} is read-only, and the kernel writes into it; give a copy")
+
+    def empty(self, skipped: Collection[int] = ()) -> list[Any]:
+        return [
+            None if n in skipped else cpu.allocate(buffer.nbytes).view(buffer.dtype).reshape(buffer.shape)
+            for n, buffer in enumerate(self.outputs)
+        ]
 
     @staticmethod
     def address(array: Any) -> int:
@@ -177,9 +187,12 @@ class CupyArrays:
         with self.stream():
             return self.cupy.asarray(value if isinstance(value, np.ndarray) else value.detach())
 
-    def empty(self) -> list[Any]:
+    def before_write(self, position: int, value: Any) -> None:
+        _refuse_shared(position, value.shape, value.strides)
+
+    def empty(self, skipped: Collection[int] = ()) -> list[Any]:
         with self.stream():
-            return [self.cupy.empty(buffer.shape, buffer.dtype) for buffer in self.outputs]
+            return [None if n in skipped else self.cupy.empty(b.shape, b.dtype) for n, b in enumerate(self.outputs)]
 
     @staticmethod
     def address(array: Any) -> int:

@@ -81,8 +81,13 @@ class _Interface:
         return f"    void *at[] = {{{', '.join(items)}}};\n    (void)packed, (void)scratch;"
 
     def _header(self, needs: str, include: str, declarations: str) -> str:
+        inputs, outputs = self.workload.inputs, self.workload.outputs
+        roles = {
+            outputs[n]: f", written in place: pass {inputs[at].name} again" for n, at in self.workload.updates.items()
+        }
+
         def described(buffer: Buffer) -> str:
-            role = ", a constant" * (buffer in self.constants)
+            role = ", a constant" * (buffer in self.constants) + roles.get(buffer, "")
             return f" *   {buffer.name}: {buffer.dtype}{list(buffer.shape)}{role}"
 
         name, macro = self.name, self.name.upper()
@@ -90,7 +95,7 @@ class _Interface:
             f"Call {name}_pack once, and again whenever a constant changes; then {name}_run. `packed` and `scratch` "
             f"have the sizes below, and are aligned to {ALIGNMENT} bytes. Calls that run at the same time may share "
             f"`packed`, and each needs its own `scratch`. {needs} Arrays are dense and row-major, and no output may "
-            "overlap another array:"
+            "overlap another array, unless it says so here:"
         )
         return "\n".join([
             "/* A kernel from rlsched.",

@@ -32,8 +32,8 @@ def fast_call(
     folded: Sequence[int] | None = None
     names: dict[str, Any] = {
         "alike": arrays.likeness(inputs),
-        "forward_ad": arrays.torch.autograd.forward_ad,
-        "dispatch_modes": arrays.torch._C._len_torch_dispatch_stack,
+        "has_tangents": arrays.internals.has_tangents,
+        "dispatch_modes": arrays.internals.dispatch_modes,
         "is_current": is_current,
         "address": arrays.address,
     }
@@ -43,13 +43,10 @@ def fast_call(
         names |= {"run": executable.entry, "scratch": executable.scratch, "pack": pack, "alive": (executable, buffers)}
         names |= {f"folded{n}": address for n, address in enumerate(folded)}
     elif isinstance(executable, cuda.Executable):
-        core = arrays.torch._C
+        names |= zip(("current_device", "current_stream", "is_capturing"), arrays.internals.cuda_state(), strict=True)
         names |= {
             "launch": executable.launcher(torch_allocator(arrays.device)),
             "device": arrays.device.index,
-            "current_device": core._cuda_getDevice,
-            "current_stream": core._cuda_getCurrentRawStream,
-            "is_capturing": core._cuda_isCurrentStreamCapturing,
         }
     names |= {f"x{n}": inputs[n] for n in range(arity, len(inputs))}
     names |= {f"make{n}": make for n, make in enumerate(arrays.makers)}
@@ -75,7 +72,7 @@ def _code(
     def each(form: str, count: int) -> str:
         return "".join(form.format(n=n) for n in range(count))
 
-    tests = ["forward_ad._current_level < 0", "not dispatch_modes()"]
+    tests = ["not has_tangents()", "not dispatch_modes()"]
     tests += [*["is_current()"] * has_modules, f"alike({each('x{n}, ', inputs)})"]
     for n in range(inputs):
         # data_ptr() is quicker, but would clear the mark by which another kernel watches a constant.

@@ -17,12 +17,12 @@ from rlsched.backends import cuda
 from rlsched.backends.artifact import Artifact
 from rlsched.errors import Error
 from rlsched.files import write_versioned
-from rlsched.frontend.structure import pack
+from rlsched.frontend.structure import pack, raise_faults, result_and_flags
 from rlsched.runtime import export, forks
 from rlsched.runtime.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
 from rlsched.runtime.fast_call import FastCall, fast_call
 from rlsched.runtime.registry import KERNELS, register
-from rlsched.runtime.weights import Stamp, stamp
+from rlsched.runtime.weights import Stamp, byte_range, stamp
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rlsched.runtime.modules import SourceFunction
 
 FORMAT = "rlsched kernel"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NO_MEMORY = (
     "an input has no memory of its own, as under vmap, jvp, torch.export or a wrapper subclass; give plain tensors"
 )
@@ -54,18 +54,24 @@ class Kernel:
         report: Mapping[str, Any] | None = None,
         promised: Collection[int] = (),
         function: Callable[..., Any] | None = None,
+        strides: Sequence[Sequence[int]] = (),
     ) -> None:
-        """`bound` are the tensors that `function` captured, and `promised` the inputs named in `constants=`."""
+        """`bound` are the tensors that `function` captured, and `strides` those of the examples that it was traced on.
+
+        `promised` are the inputs named in `constants=`.
+        """
         self.schedule, self.source, self.latency, self.report = schedule, artifact.source, latency, dict(report or {})
         self.target, self._artifact, self._structure, self._bound = target, artifact, structure, tuple(bound)
+        self._result, self._flags = result_and_flags(structure)
         self._executable: backends.Executable | None = None
         self._kinds: dict[type, tuple[Arrays, Arrays]] = {}
         self._adopted: dict[Arrays, tuple[Any, ...]] = {}
         self._arity, self._promised = len(schedule.workload.inputs) - len(self._bound), sorted(promised)
-        self._on_gpu = target.kind == "cuda"
+        self._on_gpu, self._updates = target.kind == "cuda", schedule.workload.updates
         self._watched = schedule.workload.constants if artifact.folded else ()
         self._stamps: dict[int, Stamp] = {}
         self._source: SourceFunction | None = None
+        self._strides = strides or [[own.stride for own in b.layout] for b in schedule.workload.inputs[: self._arity]]
         if function is not None:
             from rlsched.runtime import modules  # It imports torch.
 
@@ -80,15 +86,19 @@ class Kernel:
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from rlsched.runtime.torch_operator import call
 
-            outputs: Sequence[Any] = call(inputs, self._bound, self._handle)
+            outputs: Sequence[Any] = call(inputs, self._bound, self._handle, bool(self._updates))
         else:
             outputs = self._fast_call(*inputs) or self._checked_call(inputs)
+            if self._flags:
+                raise_faults(self._flags, outputs)
         if self._structure is None:
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        return pack(self._structure, outputs)
+        return pack(self._result, outputs)
 
     def _outputs(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
-        return self._fast_call(*inputs) or self._checked_call(inputs)
+        outputs = self._fast_call(*inputs) or self._checked_call(inputs)
+        raise_faults(self._flags, outputs)
+        return outputs
 
     def _checked_call(self, given: tuple[Any, ...]) -> list[Any]:
         forks.follow_torch()
@@ -97,10 +107,29 @@ class Kernel:
         arrays, captured = self._kinds.get(type(example)) or self._first_call(example)
         inputs = given + bound
         dense = [arrays.dense(position, value) for position, value in enumerate(given)]
-        adopted = self._adopted.get(arrays) or map(captured.adopt, bound)
+        adopted = self._adopted.get(arrays) or tuple(map(captured.adopt, bound))
         dense += [captured.dense(position, value) for position, value in enumerate(adopted, self._arity)]
-        outputs = arrays.empty()
-        kinds = [arrays] * len(given) + [captured] * len(bound) + [arrays] * len(outputs)
+        kinds = [arrays] * len(given) + [captured] * len(bound)
+        if not self._updates:
+            return self._run(arrays, kinds, inputs, dense, arrays.empty(), bound)
+        originals = (*given, *adopted)
+        _refuse_overlaps(self._updates.values(), originals)
+        for position in self._updates.values():
+            kinds[position].before_write(position, originals[position])
+        outputs = self._run(arrays, kinds, inputs, dense, arrays.empty(self._updates), bound)
+        for output, position in self._updates.items():
+            if dense[position] is not originals[position]:
+                originals[position][...] = dense[position]
+            outputs[output] = originals[position]
+        return outputs
+
+    def _run(
+        self, arrays: Arrays, kinds: list[Arrays], inputs: Any, dense: list[Any], outputs: list[Any], bound: Any
+    ) -> list[Any]:
+        """`inputs` end with `bound`. `dense` has them as the kernel takes them, and `kinds` how each is handled."""
+        kinds = kinds + [kinds[self._updates[n]] if n in self._updates else arrays for n in range(len(outputs))]
+        for output, position in self._updates.items():
+            outputs[output] = dense[position]
         addresses, executable = _addresses(kinds, dense + outputs), self._executable
         assert executable is not None
         with contextlib.ExitStack() as stack:
@@ -120,8 +149,8 @@ class Kernel:
                     executable.setup(addresses)
                     self._stamps = stamps
             executable.run(addresses)
-            is_plain = all(map(operator.is_, dense[: self._arity], given))
-            if is_plain and isinstance(arrays, TorchArrays):
+            is_plain = all(map(operator.is_, dense[: self._arity], inputs))
+            if is_plain and not self._updates and isinstance(arrays, TorchArrays):
                 self._make_fast_call(executable, arrays, dense, bound)
         return outputs
 
@@ -163,7 +192,8 @@ class Kernel:
             with self._lock:
                 if not self._source.is_current():
                     self._fast_call = _no_fast_call
-                    self._bound = self._source.follow(self, self.schedule.workload, self._structure, self._bound)
+                    known = self.schedule.workload, self._structure, self._strides
+                    self._bound = self._source.follow(self, *known, self._bound)
         return self._bound
 
     def repack(self) -> None:
@@ -174,7 +204,14 @@ class Kernel:
         with self._lock:
             self._stamps, self._fast_call = {}, _no_fast_call
 
+    def _fetch_written(self) -> None:
+        """A loaded kernel writes into its copies of the captured arrays on the GPU."""
+        for adopted in self._adopted.values() if self._on_gpu else ():
+            for n in (position - self._arity for position in self._updates.values() if position >= self._arity):
+                self._bound[n][...] = adopted[n].get() if hasattr(adopted[n], "get") else adopted[n].numpy(force=True)
+
     def _state(self) -> tuple[Any, ...]:
+        self._fetch_written()
         with contextlib.suppress(Error):  # The copy raises it again when it is called.
             self._follow()
         fixed = self.schedule, self.target, self._artifact, self.latency, self._structure
@@ -184,11 +221,11 @@ class Kernel:
         function = self._source and self._source.picklable()
         if function is None:
             self._follow()
-        return *self._state(), function
+        return *self._state(), function, self._strides
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *arguments, function = state
-        Kernel.__init__(self, *arguments)
+        *arguments, function, strides = state
+        Kernel.__init__(self, *arguments, strides=strides)  # type: ignore[misc]
         if function is not None:
             from rlsched.runtime.modules import SourceFunction
 
@@ -200,7 +237,8 @@ class Kernel:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernel":
         memo[id(self)] = twin = object.__new__(type(self))
         state, function = self._state(), self._source and self._source.copied(memo)
-        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo), function))  # The first five never change.
+        # The first five never change.
+        twin.__setstate__((*state[:5], *copy.deepcopy(state[5:], memo), function, self._strides))
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -225,6 +263,7 @@ class Kernel:
         return export.write(Path(folder).expanduser(), name, files)
 
     def _captured_bytes(self) -> list[bytes]:
+        self._fetch_written()
         found = []
         for buffer, value in zip(self.schedule.workload.inputs[self._arity :], self._follow(), strict=True):
             shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
@@ -249,6 +288,15 @@ def _addresses(kinds: Sequence[Arrays], arrays: Sequence[Any]) -> list[int]:
     if 0 in addresses:
         raise Error(_NO_MEMORY)
     return addresses
+
+
+def _refuse_overlaps(written: Collection[int], inputs: Sequence[Any]) -> None:
+    ranges = list(map(byte_range, inputs))
+    for position in written:
+        start, end = ranges[position]
+        for other, (low, high) in enumerate(ranges):
+            if other != position and low < end and start < high:
+                raise Error(f"input {position} is written in place, and overlaps input {other}; clone() one of them")
 
 
 def _no_fast_call(*_: Any) -> None:

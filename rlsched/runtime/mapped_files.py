@@ -16,7 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-_C: Any = torch._C
+from rlsched.frontend.internals import (
+    data_address,
+    handle_of,
+    has_storage,
+    storage_address,
+    storage_at,
+    storage_holders,
+)
+
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
@@ -30,7 +38,7 @@ def _words(storage: int) -> Any:
 def _probe() -> tuple[UntypedStorage, int]:
     """Python cannot ask what a storage was cut from. A slice of known origin shows where the C++ object keeps that."""
     part = (whole := UntypedStorage(1))[:1]
-    return part, list(_words(part._cdata)).index(whole._cdata)
+    return part, list(_words(handle_of(part))).index(handle_of(whole))
 
 
 _SLICE, _PARENT = _probe()
@@ -39,24 +47,24 @@ _SLICE, _PARENT = _probe()
 def parent_of(storage: int) -> int | None:
     """Both are addresses of C++ storages. A slice is known by its deleter, which is kept just before its parent."""
     words = _words(storage)
-    return words[_PARENT] if words[_PARENT - 1] == _words(_SLICE._cdata)[_PARENT - 1] else None
+    return words[_PARENT] if words[_PARENT - 1] == _words(handle_of(_SLICE))[_PARENT - 1] else None
 
 
 def move(families: Sequence[Family], is_private: Callable[[Family], bool]) -> None:
     """Move those that are slices of a private mapping. `is_private` says whether nothing else holds a storage."""
     by_file: dict[int, list[Family]] = defaultdict(list)
     for family in families:
-        if parent := parent_of(family[0].untyped_storage()._cdata):
+        if parent := parent_of(handle_of(family[0].untyped_storage())):
             by_file[parent].append(family)
     if not (parents := list(filter(_is_closed_private_file, by_file))):
         return
     slices = _live_slices()
     for parent in parents:
         spans = slices[parent]
-        if _C._storage_Use_Count(parent) != len(spans) + 1:  # Some slice is held where Python cannot see it.
+        if storage_holders(parent) != len(spans) + 1:  # Some slice is held where Python cannot see it.
             continue
         for family in by_file[parent]:
-            start, end = spans[family[0].untyped_storage()._cdata]
+            start, end = spans[handle_of(family[0].untyped_storage())]
             if sum(low < end and start < high for low, high in spans.values()) == 1:
                 _copy(family)
                 if is_private(family):  # No other thread's operator is still reading the old pages.
@@ -64,14 +72,14 @@ def move(families: Sequence[Family], is_private: Callable[[Family], bool]) -> No
 
 
 def _references(storage: int | None) -> int:
-    return sys.getrefcount(UntypedStorage._new_with_weak_ptr(storage))
+    return sys.getrefcount(storage_at(storage))
 
 
 def _is_closed_private_file(parent: int) -> bool:
     """While the file is open, as inside `safe_open`, another slice of the same bytes can be cut."""
-    if _references(parent) > _references(parent_of(_SLICE._cdata)):
+    if _references(parent) > _references(parent_of(handle_of(_SLICE))):
         return False
-    storage = UntypedStorage._new_with_weak_ptr(parent)
+    storage = storage_at(parent)
     for line in Path("/proc/self/maps").read_bytes().splitlines() if storage.is_shared() else ():
         addresses, permissions = line.split()[:2]
         low, high = (int(number, 16) for number in addresses.split(b"-"))
@@ -83,9 +91,9 @@ def _is_closed_private_file(parent: int) -> bool:
 def _live_slices() -> dict[int, dict[int, tuple[int, int]]]:
     """For each parent, where each of its slices starts and ends."""
     slices: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
-    for tensor in (own for own in gc.get_objects() if issubclass(type(own), Tensor) and _C._has_storage(own)):
-        if parent := parent_of(storage := _C._storage_address(tensor)):
-            start = _C._data_address(tensor)
+    for tensor in (own for own in gc.get_objects() if issubclass(type(own), Tensor) and has_storage(own)):
+        if parent := parent_of(storage := storage_address(tensor)):
+            start = data_address(tensor)
             slices[parent][storage] = start, start + tensor.untyped_storage().nbytes()
     return slices
 

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from rlsched.frontend import internals
+from rlsched.frontend.internals import base_of, handle_of, storage_holders, tensor_holders, version_of
 from rlsched.runtime import forks, mapped_files
 
-_C: Any = torch._C
-_is_marked, _start_of, _use_count = _C._is_cow_tensor, _C._data_address, _C.TensorBase._use_count
+_is_marked, _start_of = internals.is_copy_on_write, internals.data_address
 # Attributes of a storage. Several watchers may share one, and the token tells them that it has been marked anew.
 _TOKEN, _FOREIGN = "_rlsched_token", "_rlsched_foreign"
 _LOCK = forks.lock()
@@ -42,12 +43,12 @@ def summary(tensors: Sequence[Tensor]) -> object | None:
     """
     if not all(map(_is_marked, tensors)):
         return None
-    return _markings, [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return _markings, [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def holders(tensor: Tensor) -> int:
     """A count that falls when a view of the tensor's memory is dropped."""
-    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) + _use_count(tensor)
+    return storage_holders(handle_of(tensor.untyped_storage())) + tensor_holders(tensor)
 
 
 def is_foreign(tensor: Tensor) -> bool:
@@ -64,7 +65,7 @@ def mark(tensors: Sequence[Tensor], beside: Sequence[Tensor]) -> list[Callable[[
         families: dict[UntypedStorage, dict[int, Tensor]] = {own.untyped_storage(): {} for own in tensors}
         for tensor in (own for own in (*tensors, *beside) if not _token(own)):
             family = families.get(tensor.untyped_storage(), {})
-            family.update({id(own): own for own in (tensor, tensor._base) if own is not None})
+            family.update({id(own): own for own in (tensor, base_of(tensor)) if own is not None})
         private = [own for family in families.values() if (own := list(family.values())) and _is_private(own)]
         if any(first.is_cuda for first, *_ in private) and has_cuda_graphs():
             private = [family for family in private if not family[0].is_cuda]
@@ -80,10 +81,10 @@ def _token(tensor: Tensor) -> int | None:
 
 def _is_private(family: Sequence[Tensor]) -> bool:
     """Whether only these hold their storage. NumPy holds a tensor of its own, and DLPack the one that it was given."""
-    views = sum(tensor._base is not None for tensor in family)
-    if sum(map(_use_count, family)) != len(family) + views:
+    views = sum(base_of(tensor) is not None for tensor in family)
+    if sum(map(tensor_holders, family)) != len(family) + views:
         return False
-    return _C._storage_Use_Count(family[0].untyped_storage()._cdata) == len(family) + 1
+    return storage_holders(handle_of(family[0].untyped_storage())) == len(family) + 1
 
 
 def has_cuda_graphs() -> bool:
@@ -101,7 +102,7 @@ def _find_cuda_graphs(references: tuple[int, ...]) -> bool:
 @functools.cache
 def _unmark_before_resizing() -> None:
     """PyTorch 2.13 cannot write to a copy-on-write storage that has grown, so its resizing methods are wrapped."""
-    torch._lazy_clone(probe := torch.empty(1, device="cpu"))
+    internals.lazy_clone(probe := torch.empty(1, device="cpu"))
     with contextlib.suppress(RuntimeError):
         probe.resize_(2).data_ptr()
         return
@@ -109,7 +110,7 @@ def _unmark_before_resizing() -> None:
     def wrap(owner: type, name: str) -> None:
         @functools.wraps(resize := getattr(owner, name))
         def unmark_and_resize(self: Any, *args: Any, **kwargs: Any) -> Any:
-            has_storage = type(self) in (Tensor, torch.nn.Parameter) and _C._has_storage(self)
+            has_storage = type(self) in (Tensor, torch.nn.Parameter) and internals.has_storage(self)
             if hasattr(storage := self.untyped_storage() if has_storage else self, _TOKEN):
                 storage.data_ptr()
             return resize(self, *args, **kwargs)
@@ -126,16 +127,16 @@ def _set_mark(tensor: Tensor) -> None:
     storage, _markings = tensor.untyped_storage(), _markings + 1
     setattr(storage, _TOKEN, _markings)  # First, so that no thread finds the new flag with the old token.
     try:
-        torch._lazy_clone(tensor.detach())
+        internals.lazy_clone(tensor.detach())
     except RuntimeError:
-        if not mapped_files.parent_of(storage._cdata):
+        if not mapped_files.parent_of(handle_of(storage)):
             setattr(storage, _FOREIGN, True)
 
 
 def _test(tensor: Tensor) -> Callable[[Tensor], bool]:
     token, offset, strides, is_negated = _token(tensor), tensor.storage_offset(), tensor.stride(), tensor.is_neg()
     # The version is how code that writes through a bare pointer tells PyTorch of it.
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
 
     def is_unchanged(other: Tensor) -> bool:
         return (
@@ -144,7 +145,7 @@ def _test(tensor: Tensor) -> Callable[[Tensor], bool]:
             and other.storage_offset() == offset
             and other.stride() == strides
             and other.is_neg() == is_negated
-            and (version is None or other.is_inference() or other._version == version)
+            and (version is None or other.is_inference() or version_of(other) == version)
         )
 
     return is_unchanged

@@ -15,9 +15,12 @@ import torch
 from torch import nn
 
 from rlsched.errors import Error
+from rlsched.frontend.internals import GLOBAL_HOOKS
 from rlsched.frontend.reachable import CONTAINERS, Variables, names_in, reachable
 from rlsched.ir.workload import Workload
 from rlsched.workloads.tracing import trace
+
+Strides = Sequence[Sequence[int]]
 
 _MOST_ITEMS = 4096  # of one container: a larger one is data, such as a vocabulary, and would slow every call
 _INTERNAL = set(vars(nn.Module()))
@@ -45,8 +48,7 @@ class _State:
             internal |= {id(vars(module)), *(id(vars(module).get(name)) for name in _INTERNAL)}
             for name in _IRRELEVANT:
                 items.pop(id(vars(module).get(name)), None)
-        hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-        views: list[Collection[Any]] = [own.values() for own in hooks if self._modules]
+        views: list[Collection[Any]] = [own.values() for own in GLOBAL_HOOKS if self._modules]
         # The function's own variables were copied for this kernel, so nothing can rebind them.
         fixed = {id(getattr(function, "__globals__", None)), *map(id, getattr(function, "__closure__", None) or ())}
         self._getters: list[Callable[[], Any]] = []
@@ -182,7 +184,7 @@ class SourceFunction:
         return _rebound(self._function, duplicate)
 
     def follow(
-        self, kernel: object, workload: Workload, structure: Any, bound: Sequence[torch.Tensor]
+        self, kernel: object, workload: Workload, structure: Any, strides: Strides, bound: Sequence[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
         """The tensors that now take the place of `bound`, if the function still computes the same workload."""
         if self._is_tracing:
@@ -190,7 +192,7 @@ class SourceFunction:
         if not (self._state and self._state.has_only_gained(kernel)):
             self._is_tracing = True
             try:
-                bound = _trace(_without_kernel(self._function, kernel), workload, structure, len(bound))
+                bound = _trace(_without_kernel(self._function, kernel), workload, structure, strides)
             except Error as error:
                 raise Error(
                     f"{workload.name} has changed since it was tuned ({error}); call tune again, or undo the change"
@@ -201,10 +203,12 @@ class SourceFunction:
         return tuple(bound)
 
 
-def _trace(function: Any, workload: Workload, structure: Any, captured: int) -> tuple[torch.Tensor, ...]:
-    arity = len(workload.inputs) - captured
-    examples = [torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="cpu") for b in workload.inputs[:arity]]
-    traced = trace(function, examples, [n for n in workload.constants if n < arity])
+def _trace(function: Any, workload: Workload, structure: Any, strides: Strides) -> tuple[torch.Tensor, ...]:
+    examples = [
+        torch.empty_strided(buffer.shape, own, dtype=getattr(torch, buffer.dtype), device="cpu")
+        for buffer, own in zip(workload.inputs, strides, strict=False)
+    ]
+    traced = trace(function, examples, [n for n in workload.constants if n < len(examples)])
     if (traced.workload, traced.structure) != (workload, structure):
         raise Error("it now computes something else")
     return traced.bound

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch.autograd import forward_ad
 
 from rlsched.errors import Error
+from rlsched.frontend.internals import has_tangents
 from rlsched.runtime.registry import KERNELS
 
 _LIBRARY = torch.library.Library("rlsched", "DEF")
@@ -26,9 +26,12 @@ _LIBRARY.impl("kernel", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("rlsched::kernel", _shapes, lib=_LIBRARY)
 
 
-def call(inputs: Sequence[torch.Tensor], captured: Sequence[object], handle: str) -> list[torch.Tensor]:
+def call(inputs: Sequence[torch.Tensor], captured: Sequence[object], handle: str, writes: bool) -> list[torch.Tensor]:
+    """The operator is declared to write no input, so a kernel that `writes` one is called between two graphs."""
+    if writes:
+        return torch.compiler.disable(_run)(inputs, handle)
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in [*inputs, *captured]):
         raise Error("an input or a parameter needs a gradient, and a kernel has none; call it under torch.no_grad()")
-    if forward_ad._current_level >= 0:
+    if has_tangents():
         raise Error("forward-mode derivatives are on, and a kernel has no tangent; call the function itself")
     return torch.ops.rlsched.kernel(list(inputs), handle)

@@ -69,7 +69,7 @@ def _layout(array: Any) -> tuple[Any, ...]:
 
 def _trusted(weight: Any) -> Stamp:
     def state(array: Any) -> tuple[Any, ...]:
-        return _layout(array), array._version if _is_tensor(array) and not array.is_inference() else None
+        return _layout(array), _version(array)
 
     # The memory is held, so that no other array can take its address.
     first, held = state(weight), weight.untyped_storage() if _is_tensor(weight) else weight
@@ -96,3 +96,11 @@ def _holders(array: Any) -> int:
     from rlsched.runtime.marks import holders
 
     return holders(array)
+
+
+def _version(array: Any) -> int | None:
+    if not _is_tensor(array) or array.is_inference():
+        return None
+    from rlsched.frontend.internals import version_of
+
+    return version_of(array)

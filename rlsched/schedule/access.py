@@ -4,13 +4,14 @@ import functools
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Var, const, terms_of
+from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Var, affine, const, terms_of
 from rlsched.ir.rewrite import loads, nodes, substitute
 from rlsched.ir.stage import Stage
 
 # Rough cost in multiply-adds. Everything else costs one.
 _COSTS = {"exp": 14, "log": 20, "tanh": 28, "erf": 30, "sqrt": 6, "div": 5, "pow": 300, "sin": 200, "cos": 200}
 _COSTS |= {"fmod": 20, "truncdiv": 20}
+_SCATTERED = 3  # the step that an axis is taken to make through a lookup: anything but adjacent
 
 
 class Access(NamedTuple):
@@ -41,6 +42,9 @@ def _steps(index: Expr, axes: tuple[Var, ...]) -> tuple[tuple[str, int], ...]:
     factors = dict(terms_of(index)[0])
     if all(isinstance(atom, Var) for atom in factors):
         return tuple((axis.name, factors[axis]) for axis in axes if axis in factors)
+    if looked_up := [(atom, factor) for atom, factor in factors.items() if atom.looks_up]:
+        moves = [(axis, abs(factor) * _SCATTERED) for atom, factor in looked_up for axis in atom.vars]
+        return _steps(index - affine(looked_up) + affine(moves), axes)
     origin: dict[Var, Expr] = dict.fromkeys(axes, ZERO)
     start = substitute(index, origin).lo
     used = [axis for axis in axes if axis in index.vars]
@@ -58,11 +62,11 @@ def _cost(roots: tuple[Expr, ...]) -> int:
 
 @functools.lru_cache(maxsize=8192)
 def pattern(stage: Stage) -> Pattern:
-    axes, late = stage.axes + stage.reduce_axes, () if stage.epilogue is None else (stage.epilogue,)
+    axes, late = stage.all_axes, () if stage.epilogue is None else (stage.epilogue,)
     reads = tuple(_access(load, axes) for load in loads(stage.values))
     # Only a read that moves with the reduction is worth keeping close.
     moving = [read for read in reads if any(axis.name in read.strides for axis in stage.reduce_axes)]
     reused = [a.name for a in stage.axes if a.extent > 1 and any(a.name not in read.strides for read in moving)]
-    write = _access(stage.outputs[0][stage.axes], axes)
+    write = _access(stage.target, axes)
     late_reads = tuple(_access(load, axes) for load in loads(late))
     return Pattern(reads, write, late_reads, tuple(reused), _cost(stage.values), _cost(late))

@@ -35,6 +35,8 @@ def why_not_compute_at(schedule: Schedule, nest: Nest, host: Nest, depth: int, s
         return "it is an output; apply cache_write and move the new stage"
     if not schedule.flow.consumers[stage.name]:
         return "nothing reads it"
+    if host.stage.into:
+        return f"{host.stage.name} is a scatter; inline the stage, or leave it at the root"
     if nest.host is not None:
         return f"it is already computed inside {nest.host}"
     if any(loop.attached for loop in nest.loops):

@@ -92,6 +92,8 @@ def _why_not_together(schedule: Schedule, nest: Nest, source: Nest) -> str | Non
         return f"it does not read {name}; name the stage that makes one of its inputs"
     if schedule.is_output(source.stage) or len(readers) > 1:
         return f"it is not the only use of {name}, of which only a tile would be kept; apply cache_write to {name}"
+    if nest.stage.into:
+        return "it is a scatter; leave it at the root"
     if source.host is not None:
         return f"{name} is already computed inside {source.host}; move {nest.stage.name} first"
     if nest.host is not None or any(loop.attached for loop in nest.loops):

@@ -36,6 +36,8 @@ def _fresh_name(flow: Dataflow, wanted: str) -> str:
 
 
 def _why_tied(nest: Nest) -> str | None:
+    if nest.stage.into:
+        return f"{nest.stage.name} is a scatter, which writes in place; inline its producers into it"
     if nest.host is not None or any(loop.attached for loop in nest.loops):
         return f"{nest.stage.name} takes part in a compute_at; change the graph first"
     return None
@@ -47,7 +49,7 @@ def cache_read(schedule: Schedule, stage: str, buffer: str, packing: Sequence[Se
     `packing` is the copy's layout, as in `transform_layout`.
     """
     reader = schedule.nest(stage).stage
-    source = next((b for b in reader.inputs if b.name == buffer), None)
+    source = next((load.buffer for load in reader.loads if load.buffer.name == buffer), None)
     if source is None:
         raise ScheduleError(
             f"{stage} does not read {buffer!r}; {suggest(str(buffer), [b.name for b in reader.inputs])}"

@@ -111,7 +111,7 @@ class Nest(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def plain_nest(stage: Stage, sizes: tuple[int, ...] | None = None) -> Nest:
     """One serial loop for each axis."""
-    sizes = stage.outputs[0].shape if sizes is None else sizes
+    sizes = tuple([axis.extent for axis in stage.axes]) if sizes is None else sizes
     loops = [Loop(axis.name, size, axis.name, 1, False) for axis, size in zip(stage.axes, sizes, strict=True)]
     loops += [Loop(axis.name, axis.extent, axis.name, 1, True) for axis in stage.reduce_axes]
     # A scalar still gets a loop, to bind and to compute other stages at.
@@ -141,11 +141,11 @@ class Dataflow(Interned):
 
 @functools.lru_cache(maxsize=1024)
 def _constant_stages(
-    flow: Dataflow, inputs: tuple[Buffer, ...], constants: tuple[int, ...], outputs: tuple[Buffer, ...]
+    flow: Dataflow, inputs: tuple[Buffer, ...], constants: tuple[int, ...], stored: frozenset[Buffer]
 ) -> frozenset[str]:
     fixed = {inputs[position] for position in constants}
     for stage in flow.stages:
-        if fixed.issuperset(stage.inputs) and not any(buffer in outputs for buffer in stage.outputs):
+        if fixed.issuperset(stage.inputs) and stored.isdisjoint(stage.outputs):
             fixed.update(stage.outputs)
     return frozenset(stage.name for stage in flow.stages if stage.outputs[0] in fixed)
 
@@ -178,7 +178,8 @@ class Schedule:
             raise ScheduleError(f"there is no stage {stage!r}; {suggest(str(stage), self.nests)}") from None
 
     def is_output(self, stage: Stage) -> bool:
-        return any(buffer in self.workload.outputs for buffer in stage.outputs)
+        """A scatter and its base count too, as they must also be stored whole."""
+        return not self.workload.stored.isdisjoint(stage.outputs)
 
     def after(self, step: Step, *changed: Nest) -> Schedule:
         nests = dict(self.nests)
@@ -224,7 +225,7 @@ class Schedule:
         workload = self.workload
         if not workload.constants:
             return frozenset()
-        return _constant_stages(self.flow, workload.inputs, workload.constants, workload.outputs)
+        return _constant_stages(self.flow, workload.inputs, workload.constants, workload.stored)
 
     def constant_buffers(self) -> frozenset[str]:
         """The names of the constant inputs, and of the stages that depend on them alone."""

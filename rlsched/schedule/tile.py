@@ -48,7 +48,7 @@ def vector_width(extent: int, lanes: int) -> int:
 
 def storage_of(nest: Nest, output: Buffer) -> Buffer:
     """The buffer that holds one region of an intermediate."""
-    return _storage(output, nest.sizes, nest.scope, nest.packing, nest.padding)
+    return output if nest.stage.into else _storage(output, nest.sizes, nest.scope, nest.packing, nest.padding)
 
 
 @functools.lru_cache(maxsize=4096)

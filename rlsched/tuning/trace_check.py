@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from rlsched.errors import Error
+from rlsched.frontend.internals import tree_map_only, without_function_modes
 from rlsched.frontend.precision import full_precision
 from rlsched.frontend.state import Snapshot
 from rlsched.frontend.structure import describe
@@ -29,16 +29,17 @@ _MOST_CALLS = 3
 class _Result(NamedTuple):
     structure: Any
     outputs: list[np.ndarray]
+    written: list[np.ndarray]  # the inputs that it changed in place
 
     @staticmethod
-    def of(returned: Any) -> "_Result":
+    def of(returned: Any, written: Sequence[Any] = ()) -> "_Result":
         outputs = []
 
         def position(output: Any) -> int:
-            outputs.append(_array(output) if isinstance(output, torch.Tensor) else np.asarray(output))
+            outputs.append(_array(output))
             return len(outputs) - 1
 
-        return _Result(describe(returned, position), outputs)
+        return _Result(describe(returned, position), outputs, list(map(_array, written)))
 
 
 def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kernel: Kernel) -> None:
@@ -47,11 +48,14 @@ def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kerne
 
     def reference(inputs: Tensors) -> _Result:
         arrays = [_array(x) for x in (*inputs, *traced.bound)]
-        return _Result.of(traced.pack(evaluate(traced.workload, arrays)))
+        outputs = evaluate(traced.workload, arrays)
+        return _Result.of(traced.pack(outputs), [outputs[n] for n in traced.workload.updates])
 
     with torch.no_grad(), full_precision():
         for number, (inputs, theirs) in enumerate(_calls(fn, traced, examples, in_float64=False)):
-            ours = _Result.of(kernel(*inputs)) if kernel.target.runnable else reference(inputs)
+            # A kernel that writes in place would change the user's tensors.
+            is_run = kernel.target.runnable and not traced.workload.updates
+            ours = _Result.of(kernel(*inputs)) if is_run else reference(inputs)
             wrong = _why_unlike(ours, theirs, traced)
             if not wrong and (wrong := _why_wrong(ours, theirs)) and torch.get_default_dtype() == torch.float32:
                 # Rounding alone can do that, at a tie or where terms cancel. In float64 it cannot.
@@ -66,7 +70,9 @@ def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kerne
                 )
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def _array(tensor: Any) -> np.ndarray:
+    if not isinstance(tensor, torch.Tensor):
+        return np.asarray(tensor)
     return tensor.detach().to("cpu", copy=True).numpy()  # A tensor that has been viewed by NumPy can never be resized.
 
 
@@ -80,7 +86,7 @@ def _why_unlike(ours: _Result, theirs: _Result, traced: Traced) -> str | None:
 
 
 def _why_wrong(ours: _Result, theirs: _Result) -> str | None:
-    found = map(mismatch, ours.outputs, theirs.outputs)
+    found = map(mismatch, ours.outputs + ours.written, theirs.outputs + theirs.written)
     return next((f"output {n} at {wrong}" for n, wrong in enumerate(found) if wrong), None)
 
 
@@ -92,8 +98,9 @@ def _calls(fn: Callable[..., Any], traced: Traced, inputs: Tensors, in_float64: 
             state = restoring.enter_context(Snapshot(fn))
             try:
                 with _OnCopies([*state.tensors, *traced.bound], in_float64) as copying:
-                    returned = fn(*[copying.widened(x.detach().clone()) for x in inputs])
-                calls.append((inputs, _Result.of(returned)))
+                    returned = fn(*(given := [copying.widened(x.detach().clone()) for x in inputs]))
+                given += map(copying.copy_of, traced.bound if traced.workload.updates else ())
+                calls.append((inputs, _Result.of(returned, [given[n] for n in traced.workload.updates.values()])))
             except Exception as error:
                 if in_float64:
                     return calls
@@ -119,17 +126,17 @@ class _OnCopies(TorchFunctionMode):
 
     def __init__(self, tensors: Tensors, in_float64: bool) -> None:
         super().__init__()
-        self._copies = {id(tensor): functools.cache(tensor.clone) for tensor in tensors}
+        self._copies = {id(own): functools.cache(lambda own=own: self.widened(own.clone())) for own in tensors}
         self._in_float64 = in_float64
 
     def widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             return tensor.double() if self._in_float64 and tensor.dtype == torch.float32 else tensor
 
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.widened(self._copies[id(tensor)]() if id(tensor) in self._copies else tensor)
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._copies[id(tensor)]() if id(tensor) in self._copies else self.widened(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self._copy, (args, kwargs or {}))
+        args, kwargs = tree_map_only(torch.Tensor, self.copy_of, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return self.widened(result) if isinstance(result, torch.Tensor) else result

@@ -156,7 +156,8 @@ def tune(
     }
     device = device if ray is None else targets.seen_from_here(device)
     structure, bound = (subject.traced.structure, subject.traced.bound) if subject.traced else (None, ())
-    kernel = Kernel(schedule, device, artifact, latency, structure, bound, report, subject.promised, subject.function)
+    source = subject.function, [example.stride() for example in subject.examples]
+    kernel = Kernel(schedule, device, artifact, latency, structure, bound, report, subject.promised, *source)
     if subject.traced and subject.function is not None:
         from rlsched.tuning.trace_check import check_trace  # It imports torch.
 

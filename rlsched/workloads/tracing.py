@@ -1,6 +1,6 @@
 """`trace`: the workload that a PyTorch function computes."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +11,8 @@ from rlsched.errors import Error
 from rlsched.frontend.state import Snapshot
 from rlsched.frontend.structure import describe, pack
 from rlsched.frontend.tracer import Guard, Tracer
-from rlsched.ir.workload import Workload
-from rlsched.ops import reductions
-from rlsched.ops.builder import Builder, View
-from rlsched.ops.elementwise import binary
+from rlsched.ir.workload import Overwritten, Workload
+from rlsched.ops.builder import View
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +29,7 @@ class Traced:
 
 
 def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], constants: Iterable[int] = ()) -> Traced:
-    """The workload that `fn` computes for dense inputs with the examples' shapes and dtypes. No value is read."""
+    """The workload that `fn` computes for inputs with the examples' shapes and dtypes. No value is read."""
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else example_inputs
     if not callable(fn):
         raise Error(f"cannot trace a {type(fn).__name__}; give a function or a torch.nn.Module")
@@ -41,21 +39,20 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
     if any(type(position) is not int or not 0 <= position < len(examples) for position in chosen):
         raise Error(f"constants={chosen} must be positions of example inputs, from 0 to {len(examples) - 1}")
     name = getattr(fn, "__name__", type(fn).__name__)
-    tracer = Tracer(Builder())
+    tracer = Tracer(len(examples))
     outputs: list[View] = []
 
     def position(result: object) -> int:
         if not isinstance(result, torch.Tensor):
             raise Error(f"{name} returns {type(result).__name__}; return tensors, alone or in tuples, lists or dicts")
-        outputs.append(tracer.proxy(result).read())
+        outputs.append(tracer.output(result))
         return len(outputs) - 1
 
-    # Below autograd, operators such as `linear` arrive whole, before PyTorch breaks them into reshapes and products.
-    with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-        inputs = [tracer.input(example, f"example input {n}", n in chosen) for n, example in enumerate(examples)]
+    with contextlib.closing(tracer), tracer.prepared():
+        inputs = [tracer.input(n, example, n in chosen) for n, example in enumerate(examples)]
         try:
             with Snapshot(fn) as state:
-                with Guard(), tracer:
+                with Guard(tracer), tracer:
                     result = fn(*inputs)
                 structure = describe(result, position)
                 tracer.refuse_state(state)
@@ -67,9 +64,12 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
                 f"{name} fails on inputs of shape {shapes}: {type(error).__name__}: {error}; "
                 "check that it runs on the example inputs"
             ) from error
-    if not outputs:
+    builder = tracer.builder
+    if not (outputs or builder.updated):
         raise Error(f"{name} returns no tensor; return what it computes")
-    if zeros := [reductions.reduce("max", binary("eq", divisor, 0)) for divisor in tracer.builder.divisors]:
-        structure = {"result": structure, "zero_divisor": len(outputs)}
-        outputs.append(functools.reduce(functools.partial(binary, "max"), zeros))
-    return Traced(tracer.builder.workload(outputs, name), tuple(tracer.bound), structure)
+    if (flags := builder.flags()) or builder.updated:
+        structure = {"result": structure, **{kind: len(outputs) + n for n, kind in enumerate(flags)}}
+    try:
+        return Traced(builder.workload([*outputs, *flags.values()], name), tuple(tracer.tape.captured), structure)
+    except Overwritten as error:
+        raise tracer.in_place(error.position) from None

@@ -64,6 +64,17 @@ def assign_to_slices(x):
     return y
 
 
+def write_through_views(x):
+    y = x + 1
+    row, flat = y[1], y.view(-1)
+    y.T[0] = 0
+    y.diagonal().mul_(3)
+    y.T.reshape(-1).zero_()  # This one is a copy.
+    torch.einsum("ij->ji", y)[2] += row[:4].clone()
+    y.chunk(2, 1)[1].sigmoid_()
+    return y, row, flat
+
+
 M, CUBE, IMAGE = (4, 5), (2, 3, 4), (2, 4, 7, 6)
 
 # A function, then the shapes of its inputs.
@@ -141,6 +152,7 @@ CASES = {
     "joins": (lambda a, b: (torch.cat([a, b[:, 1:3], a > 0], 1), torch.stack([a, b, a], -1)), M, M),
     "in_place": (residual_in_place, M),
     "assignments": (assign_to_slices, M),
+    "aliases": (write_through_views, M),
     "shuffles": (lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[:, :, 1:], 3), F.channel_shuffle(x, 2)), IMAGE),
     "columns": (lambda x: (F.unfold(x, (3, 2), (1, 2), 1, 2), F.unfold(x[0], 2)), IMAGE),
     "batch_statistics": (lambda x, g: F.batch_norm(x, None, None, g, g, training=True), IMAGE, (4,)),
@@ -360,42 +372,35 @@ def write_to_overlapping_rows(x):
     return y
 
 
-def write_through_a_view(x):
-    y = x + 1
-    y.T[0] = 0
-    return y
-
-
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
         (lambda x: x.sort().values, "operator sort is not supported; leave it outside"),
-        (lambda x: x[x > 0], r"operator index \(aten.index.Tensor\) is not supported"),
+        (lambda x: x[x > 0], "in index: indexing by a mask gives a size that depends on the data"),
         (lambda x: x + torch.rand(5), "operator rand is not supported"),
-        (lambda x: F.interpolate(x[None, None], (8, 8), mode="bilinear"), "upsample_bilinear2d is not supported"),
-        (lambda x: torch.native_batch_norm(x, None, None, x[0], x[1], False, 0, 1), "native_batch_norm is not"),
         (lambda x: x.view(torch.int32), r"operator view \(aten.view.dtype\) is not supported"),
         (lambda x: x.div(2, rounding_mode="up"), "no rounding_mode 'up'"),
-        (lambda x: x.index_put((x > 0,), x[0, 0], accumulate=True), "index_put, other than of one number"),
         (lambda x: x.long() ** 5, "power of whole numbers is not supported"),
         (lambda x: x.long() & 1, "bool tensors only"),
         (lambda x: x if x.sum() > 0 else -x, "depend on the data; use torch.where"),
         (lambda x: x * x.max().item(), "depend on the data"),
         (lambda x: x.numpy(), r"values in Python \(numpy\)"),
         (lambda x: x.add_(1), "changes example input 0 in place; use the out-of-place form"),
-        (lambda x: x[0].zero_(), "changes example input 0 in place"),
+        (lambda x: x[0].neg_(), "changes example input 0 in place"),
+        (lambda x: x.flatten()[:2].zero_(), "changes example input 0 in place"),
         (lambda x: torch.exp(x, out=x), "changes example input 0 in place"),
-        (write_through_a_view, "in-place write to another view"),
-        (write_to_overlapping_rows, "in-place write to another view"),
+        (write_to_overlapping_rows, "writes through a view from expand"),
+        (lambda x: (x * 2).unfold(0, 2, 3).mul_(2), "writes through a view from expand, unfold"),
+        (lambda x: torch.from_numpy(np.zeros(5, np.float32)).copy_(x[0]), "captured tensor in place"),
         (nn.Dropout(), r"dropout is in training mode.*\.eval\(\)"),
-        (nn.BatchNorm1d(5), r"Batch norm does this in training mode; call \.eval\(\)"),
+        (nn.BatchNorm1d(5), r"batch_norm is in training mode.*\.eval\(\)"),
         (lambda x: F.batch_norm(x, x[0] * 1, x[1] * 1, training=True), "batch_norm is in training mode"),
         (lambda x: x.double(), "float64, but kernels compute in float32"),
         (nn.Linear(5, 2).half(), r"parameter, buffer or captured tensor is float16.*\.float\(\)"),
         (lambda x: x[:0], "is empty"),
         (lambda x: x @ x, r"in matmul: cannot multiply the shapes \(4, 5\) and \(4, 5\)"),
         (lambda x: x + x.T, r"in add: the shapes \(4, 5\) and \(5, 4\) do not broadcast"),
-        (lambda x: x.reshape(3, -1), r"cannot become \(3, -1\)"),
+        (lambda x: x.reshape(3, -1), r"reshape fails in PyTorch.*invalid for input of size 20"),
         (lambda x: x.sum(2), "has no dimension 2"),
         (lambda x: torch.cat([x, x.T]), "cannot join the shapes"),
         (nn.Linear(3, 2), r"does not fit a weight of \(2, 3\)"),

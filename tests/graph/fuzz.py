@@ -19,6 +19,7 @@ def _step(draw, pool):
     groups = draw.choice([1, 1, channels])
     taps = torch.nn.Parameter(torch.randn(channels if groups > 1 else 4, channels // groups, *[size] * (rank - 2)) / 3)
     rows, per_channel = torch.nn.Parameter(torch.randn(6, shape[-1]) / 3), torch.nn.Parameter(torch.rand(channels) + 1)
+    places = torch.randperm(shape[dim])[:3]
     convolve = {3: F.conv1d, 4: F.conv2d}.get(rank, F.conv2d)
     steps = [
         *[lambda t: convolve(t[a], taps, None, stride, start, 1, groups)] * 4,
@@ -36,6 +37,12 @@ def _step(draw, pool):
         lambda t: t[a].softmax(dim),
         lambda t: t[a].mean(dim, keepdim=bool(start)),
         lambda t: t[a].cumsum(dim),
+        lambda t: t[a].sort(dim).values,
+        lambda t: F.interpolate(t[a], scale_factor=1.5, mode="bilinear"),
+        lambda t: t[a].index_select(dim, places),
+        lambda t: t[a].index_add(dim, places, t[b].index_select(dim, places.flip(0))),
+        lambda t: t[a].index_copy_(dim, places, t[b].index_select(dim, places.flip(0)).tanh()),
+        lambda t: t[a].select(dim, start).copy_(t[b].select(dim, 0).cos()),
         lambda t: t[a].permute(order),
         lambda t: t[a].narrow(dim, start, shape[dim] - 1),
         lambda t: t[a][..., start::2],
@@ -86,7 +93,11 @@ def program(seed):
 
 def check_program(seed):
     torch.compiler.reset()
-    check(*program(seed), calls=2)
+    try:
+        check(*program(seed), calls=2)
+    except UserWarning as warning:
+        if "writes through a view from expand" not in str(warning):  # Such a graph is left to PyTorch.
+            raise
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import rlsched
+from rlsched.frontend.tape import Ref, Value
 from rlsched.graph.arena import place
 from rlsched.graph.layouts import reshaped
-from rlsched.graph.tape import Ref, Value
 from tests.graph.common import check
 from tests.graph.fuzz import check_program
 
@@ -69,7 +69,7 @@ def test_attention_is_one_kernel_with_its_mask(written_out):
     check(Encoder(written_out).eval(), lambda: [torch.randint(20, (2, 7))])
     attention = "matmul+div+masked_fill+softmax" if written_out else "scaled_dot_product_attention"
     assert {(attention, 1), ("linear+gelu+add", 1), ("layer_norm", 1)} < set(workloads())
-    assert "left to PyTorch: 1 x embedding, as the operator " in str(rlsched.report())
+    assert not rlsched.report().left
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -257,3 +257,26 @@ def test_verdicts_are_timed_stored_and_obeyed(planned):
         check(network(), batch, trials=3)
         assert (rlsched.report().rows[0].before == 1) == (not digest)
         assert digest or bool(planned) == is_planned
+
+
+def test_a_graph_that_cannot_be_traced_leaves_pytorchs_modes_as_they_were():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            return torch.view_as_real(torch.view_as_complex(x.view(-1, 2))).exp()
+
+    with pytest.warns(match="view_as_complex"):
+        assert_same(compiled(function)(*(inputs := batch())), function(*inputs))
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.tanh() @ x.T).fill_diagonal_(0) + 1,
+        lambda x: (torch.einsum("ij->ji", x.sin()), torch.einsum("ij->ji", x.cos()).relu_()),
+        lambda x: (torch.native_dropout(x, 0.5, False)[0].add_(1), x),
+        lambda x: torch.add(x.exp(), 1, out=torch.empty_like(x)).sin(),
+    ],
+)
+def test_operators_whose_results_are_views_or_are_not(function):
+    check(function, batch)

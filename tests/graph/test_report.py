@@ -65,11 +65,10 @@ def test_a_model_of_which_torch_makes_no_graph():
     assert rlsched.report(fast).missed == {"torch.compile made no graph of it": 3}
 
 
-def test_layers_that_pytorch_fuses_for_itself():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    fast = compiled(nn.TransformerEncoder(layer, 1, nn.LayerNorm(8)).eval())
-    (message,) = said(fast, *torch.randn(2, 1, 5, 8))
-    assert "set_fastpath_enabled(False)" in message
+def test_weights_that_go_to_an_operator_without_a_kernel():
+    layer = nn.Linear(32, 32, bias=False)
+    (message,) = said(compiled(lambda x: torch.linalg.solve(layer.weight, x).relu()), *torch.randn(2, 32, 4))
+    assert "linalg_solve has no kernel" in message
 
 
 class Translator(nn.Module):

@@ -152,7 +152,7 @@ def test_key_follows_structure_and_constants_but_not_the_name():
     ("value", "message"),
     [
         (lambda x, i: x[i, i], "takes 1 indices, not 2"),
-        (lambda x, i: x[x[i]], "cannot depend on a tensor's values"),
+        (lambda x, i: x[x[i]], "for a tensor's value, use lookup"),
         (lambda x, i: x[i] if i < 2 else 0.0, "use select"),
         (lambda x, i: x[i] // 2, "take an index and a positive whole number"),
         (lambda x, i: x, "index a tensor"),

@@ -14,15 +14,14 @@ import rlsched
 from rlsched import backends
 from rlsched.errors import Error
 from rlsched.frontend import aten
-from rlsched.frontend.tracer import call_operator
 from rlsched.ir.reference import evaluate
 from rlsched.ops import elementwise
-from rlsched.ops.builder import Builder
 from rlsched.schedule import Schedule, inline
 from rlsched.space import Space
 from rlsched.workloads.tracing import trace
 from tests.backends.cpu.harness import HOST, run
 from tests.backends.cuda.emulator import SM_90, emulate
+from tests.graph.common import compiled
 
 INF, LOWEST = math.inf, torch.finfo(torch.float32).min
 _SIZES = [0, 1e-45, 1e-38, 1e-20, 1e-7, 0.009, 0.1, 0.3, 0.5, 0.7, 0.9999999, 1, 1.0000001, 1.5, 2, 2.5, 3, 6, 7, 20.5]
@@ -191,12 +190,12 @@ def test_dividing_an_integer_by_zero_raises(name):
         trace(lambda a: function(name)(a, 0, None), [a])
 
 
-def test_a_whole_model_leaves_a_division_that_may_raise_to_pytorch():
-    builder = Builder()
-    n = builder.input(4, dtype="int64")
-    assert call_operator(builder, torch.ops.aten.remainder.Scalar, (n, 3), {}).dtype == "int64"
-    with pytest.raises(Error, match=r"remainder.* must raise"):
-        call_operator(builder, torch.ops.aten.remainder.Tensor, (n, n), {})
+@torch.no_grad()
+def test_a_whole_model_raises_on_a_zero_divisor_too():
+    fast, n = compiled(lambda a, b: a % b), torch.tensor([7, 2])
+    assert [fast(n, n - 3).tolist() for _ in range(2)] == [[3, 0]] * 2
+    with pytest.raises(Error, match="divided by zero"):
+        fast(n, n - 2)
 
 
 def test_integers_are_exact_outside_elementwise_rules():

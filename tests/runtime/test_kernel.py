@@ -213,7 +213,7 @@ def test_a_kernel_from_another_machine_is_rebuilt_for_this_one(matmul, x, w, tmp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has format 2, newer than.*upgrade"),
+        ({"version": 3}, "has format 3, newer than.*upgrade"),
         ({"format": "other"}, "is not an rlsched kernel"),
         ({"workload": {}}, "is damaged"),
         ({"workload": 3}, "is damaged"),

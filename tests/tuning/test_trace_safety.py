@@ -38,6 +38,10 @@ def tune(fn, *inputs, **options):
     return rlsched.tune(fn, inputs or (normal(),), trials=0, **options)
 
 
+def is_traced():
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 class Model(nn.Module):
     """Its forward runs a statement, which may change `x` or the model."""
 
@@ -153,7 +157,7 @@ def test_state_is_put_back_wherever_the_function_reaches_it():
 
 
 def test_the_comparison_runs_on_copies():
-    model = Model("x.T.is_contiguous() or (x.mul_(2), self.buffer.zero_(), self.weight.data.add_(1))")
+    model = Model("torch._is_functional_tensor(x) or (x.mul_(2), self.buffer.zero_(), self.weight.data.add_(1))")
     x, before = normal(), contents(model)
     with pytest.raises(Error):
         tune(model, x)
@@ -177,12 +181,9 @@ def test_reaching_for_a_tensors_memory_is_an_error(reach):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: x + x.T.is_contiguous(),
-        lambda x: x * x[1:].storage_offset(),
-        lambda x: x.T.contiguous().T * x.T.stride(0),
-        lambda x: x[:1] if x.T.is_contiguous() else x,
-        lambda x: [x] if x.T.is_contiguous() else x,
-        lambda x: x + (type(x) is torch.Tensor),
+        lambda x: x + is_traced(),
+        lambda x: x[:1] if is_traced() else x,
+        lambda x: [x] if is_traced() else x,
         lambda x, numbers=itertools.count(): x + next(numbers),  # noqa: B008
     ],
 )
@@ -191,11 +192,18 @@ def test_what_a_trace_cannot_see_is_refused(fn):
         tune(fn)
 
 
+def test_a_trace_sees_pytorchs_strides():
+    def fn(x):
+        return x.T.contiguous().T * x.T.stride(0) + x.T.is_contiguous() + x[1:].storage_offset()
+
+    torch.testing.assert_close(tune(fn)(normal(1)), fn(normal(1)))
+
+
 def test_a_kernel_for_an_absent_device_is_compared_too():
     other = "cpu:neon" if rlsched.targets.resolve("cpu:sse").runnable else "cpu:sse"
     assert tune(torch.exp, target=other).source
     with pytest.raises(Error, match="differs from the function"):
-        tune(lambda x: x + x.T.is_contiguous(), target=other)
+        tune(lambda x: x + is_traced(), target=other)
 
 
 def test_another_default_dtype_is_right_or_refused():
@@ -268,8 +276,7 @@ def test_results_keep_their_types(tmp_path, monkeypatch):
         (lambda x: x.int() < 2**31, "lt", "2147483648 does not fit int32"),
         (lambda x: x.long() * 2**63, "mul", "does not fit int64"),
         (lambda x: x.int().masked_fill(x > 0, torch.inf), "masked_fill", "inf does not fit int32"),
-        (lambda x: F.interpolate(x[None, None], (5, 5)), "upsample_nearest2d", "by a whole number"),
-        (lambda x: F.interpolate(x[None, None], (5, 5), mode="bilinear"), "upsample_bilinear2d", "not supported"),
+        (lambda x: x.argsort(), "argsort", "not supported"),
     ],
 )
 def test_a_refusal_names_the_operator_and_the_cause_once(fn, operator, cause):
@@ -318,6 +325,6 @@ def test_a_functions_cache_keeps_no_traced_tensor():
     assert ramp(4).tolist() == [0, 1, 2, 3]
 
 
-def test_one_hot_is_refused_as_a_kernel_could_not_raise():
-    with pytest.raises(Error, match="one_hot must raise"):
-        tune(lambda x: F.one_hot(x, 4), torch.tensor([1, 3]))
+def test_one_hot_needs_its_number_of_classes():
+    with pytest.raises(Error, match="give num_classes"):
+        tune(F.one_hot, torch.tensor([1, 3]))

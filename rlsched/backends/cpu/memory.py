@@ -60,7 +60,8 @@ class MemoryWriter(ValueWriter):
         key = (self.pointers[buffer.name], address)
         if not terms and not offset:
             return f"ptr {key[0]}"
-        if key not in self.addresses:
+        # What is looked up may change between statements.
+        if key not in self.addresses or any(atom.looks_up for atom, _ in terms):
             base = self._pointer(buffer, (terms if offset else (), 0))
             step = Value(str(offset), "i64") if offset else self.value(affine(terms))
             holder = base.rsplit(" ", 1)[0] if step.lanes == 1 else f"<{step.lanes} x ptr>"
@@ -122,7 +123,7 @@ class MemoryWriter(ValueWriter):
         return value._replace(name=self.intrinsic(f"llvm.arithmetic.fence.{value.suffix}", value.type, value))
 
     def load(self, load: Load) -> Value:
-        known = self.loaded.setdefault(load.buffer, {})
+        known = self.computed if load.looks_up else self.loaded.setdefault(load.buffer, {})
         if load not in known:
             quad = self._quads.get(load)
             values = (
@@ -143,7 +144,7 @@ class MemoryWriter(ValueWriter):
             return self._fetch(buffer, self._address(index), lane.extent, None if mask is TRUE else self.value(mask))
         if stride == 2 and (self._has_masks or mask is TRUE):
             return self._read_even(buffer, self._address(index), lane.extent, mask)
-        if self._has_masks and mask.vars - {lane}:
+        if (self._has_masks and mask.vars - {lane}) or (stride is None and index.looks_up):
             name, align = f"llvm.masked.gather.{result.suffix}.v{lane.extent}p0", DTYPE_BYTES[buffer.dtype]
             pointers, on = self._pointer(buffer, terms_of(index)), self.splat(self.value(mask), lane.extent)
             return result._replace(name=self.intrinsic(name, result.type, pointers, f"i32 {align}", on, result))

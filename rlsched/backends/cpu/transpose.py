@@ -50,7 +50,7 @@ def _group(accesses: Iterable[Load], lane: Var) -> Quads:
     alike: dict[object, dict[int, Load]] = {}
     for access in accesses:
         (index,) = access.indices
-        if access.mask is TRUE and lane in index.vars and lane_stride(index, lane) not in (1, 2):
+        if access.mask is TRUE and not index.looks_up and lane in index.vars and lane_stride(index, lane) not in (1, 2):
             terms, offset = terms_of(index)
             alike.setdefault((access.buffer, terms), {})[offset] = access
     quads: Quads = {}

@@ -92,7 +92,7 @@ def _operations(expr: Expr, found: dict[Expr, None]) -> dict[Expr, None]:
 
 def _is_lane_bound(index: Expr, limit: Expr, lane: Var) -> bool:
     """Whether `index < limit` compares a constant for each lane with one scalar, and both are small."""
-    if index.dtype != INDEX or lane not in index.vars or not isinstance(limit, Const):
+    if index.dtype != INDEX or lane not in index.vars or not isinstance(limit, Const) or index.looks_up:
         return False
     terms, offset = terms_of(index)
     most = abs(limit.value) + abs(offset) + sum(abs(factor) * max(-atom.lo, atom.hi) for atom, factor in terms)
@@ -110,7 +110,7 @@ class ValueWriter(abc.ABC):
         self.loaded: dict[Buffer, dict[Expr, Value]] = {}
         self.splats: dict[Value, Value] = {}
         self.lane: Var | None = None
-        self._computed: dict[Expr, Value] = {}
+        self.computed: dict[Expr, Value] = {}  # in this statement
         self._declarations = declarations
         self._count = 0
 
@@ -146,7 +146,7 @@ class ValueWriter(abc.ABC):
         return self.splats[wide]
 
     def statement_value(self, expr: Expr, lane: Var | None = None) -> Value:
-        self.lane, self._computed = lane, {}
+        self.lane, self.computed = lane, {}
         # Operands first, so that the depth of the recursion does not grow with that of the expression.
         for operation in _operations(expr, {}):
             self.value(operation)
@@ -159,7 +159,7 @@ class ValueWriter(abc.ABC):
         if isinstance(expr, Load):
             return self.load(expr)
         on_indices = expr.dtype == INDEX or (isinstance(expr, Call) and expr.args[0].dtype == INDEX)
-        known = self.indices if on_indices else self._computed
+        known = self.indices if on_indices and not expr.looks_up else self.computed
         if expr not in known:
             known[expr] = self._compute(expr)
         return known[expr]
@@ -169,7 +169,7 @@ class ValueWriter(abc.ABC):
 
     def _compute(self, expr: Expr) -> Value:
         lane = self.lane
-        if lane is not None and expr.dtype == INDEX and expr.vars == {lane}:
+        if lane is not None and expr.dtype == INDEX and expr.vars == {lane} and not expr.looks_up:
             return _lane_constants(expr, lane, "i64")
         match expr:
             case Call(op="lt", args=(index, limit)) if lane is not None and _is_lane_bound(index, limit, lane):
@@ -183,6 +183,13 @@ class ValueWriter(abc.ABC):
                 # The last term is the likeliest to differ between neighbouring statements, so the rest is shared.
                 last = const(expr.offset) if expr.offset else affine(expr.terms[-1:])
                 return self.instruction("add nsw", [self.value(expr - last), self.value(last)])
+            case Call(op="lookup", args=(number, _)):
+                # LLVM may give a float that was out of range another value at each use, which would defeat the clamp.
+                held = self.instruction("freeze", [self.value(number)])
+                for name, bound in (("smax", expr.lo), ("smin", expr.hi)):
+                    end = self.splat(self.value(const(bound)), held.lanes)
+                    held = held._replace(name=self.intrinsic(f"llvm.{name}.{held.suffix}", held.type, held, end))
+                return held
             case Call():
                 return self._call(expr)
         raise TypeError(f"{expr} has no value here")

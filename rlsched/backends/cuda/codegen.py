@@ -6,11 +6,11 @@ from typing import Any
 from rlsched.backends.artifact import Launch
 from rlsched.backends.cuda.bounds import without_divisions
 from rlsched.backends.cuda.copies import PRELUDE, can_copy
-from rlsched.backends.cuda.values import SUM, Writer, c_type, vector_type
+from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, vector_type
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.expr import DTYPE_BYTES, INDEX, TRUE, Call, Expr, Hole, Load, Var, const, is_float
-from rlsched.ir.rewrite import children, loads, nodes, substituter
+from rlsched.ir.rewrite import children, loads, nodes, rewrite, substituter
 from rlsched.lower.program import (
     Allocate,
     AllReduce,
@@ -23,6 +23,7 @@ from rlsched.lower.program import (
     Program,
     Store,
     expressions,
+    map_expressions,
     walk,
 )
 from rlsched.schedule.state import BLOCKS, PARALLEL, THREADS, UNROLLED, VIRTUAL, Kind, note
@@ -55,6 +56,8 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
 
 class _Kernel(Writer):
     def __init__(self, body: Body, target: CudaTarget) -> None:
+        # Addresses are written without `bound`, and a lookup brings arithmetic on values into them.
+        body = map_expressions(body, lambda expr: rewrite(expr, expanded) if expr.looks_up else expr)
         indices = [node for node in nodes(expressions(body)) if node.dtype == INDEX]
         # Bounds count padded tails too. With a margin, no partial sum of an index overflows either.
         super().__init__("long long" if any(max(-n.lo, n.hi) >= 1 << 30 for n in indices) else "int")

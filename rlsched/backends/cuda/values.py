@@ -56,7 +56,8 @@ def _literal(constant: Const) -> str:
     return "(double)" * (dtype == "float64") + f"__int_as_float({rounded.astype(np.float32).view(np.uint32):#x})"
 
 
-def _expanded(expr: Expr) -> Expr:
+def expanded(expr: Expr) -> Expr:
+    """An operation that C++ lacks, or would round otherwise, in terms of others."""
     if isinstance(expr, Call) and expr.op == "exp" and (rounded := with_rounded_terms(expr)) is not None:
         return rounded
     if isinstance(expr, Call) and expr.op in ("truncdiv", "fmod") and not is_float(expr.dtype):
@@ -106,11 +107,11 @@ class Writer:
     def bound(self, expr: Expr) -> str:
         """The text of an expression, after lines that name each value it would otherwise spell out twice."""
         order = nodes([expr])
-        if any(_expanded(node) is not node for node in order):
-            order = nodes([expr := rewrite(expr, _expanded)])
+        if any(expanded(node) is not node for node in order):
+            order = nodes([expr := rewrite(expr, expanded)])
         uses: Counter[Expr] = Counter()
         for node in order:
-            repeats = isinstance(node, Call) and node.op in ("min", "max", "abs")
+            repeats = isinstance(node, Call) and node.op in ("min", "max", "abs", "lookup")
             uses.update(list(children(node)) * (2 if repeats else 1))
         for node in order:
             is_long = isinstance(node, Call) or (isinstance(node, Load) and node.buffer.scope in (GLOBAL, SHARED))
@@ -173,6 +174,9 @@ class Writer:
         match op:
             case "select":
                 return self.choice(first, self.text(expr.args[1], _OR), self.text(last, _OR)), _LOOSE
+            case "lookup":
+                number = self.text(first, _PREFIX)
+                return f"{number} < 0 ? 0 : {number} > {expr.hi} ? {expr.hi} : ({self.index_type}){number}", _LOOSE
             case "cast":
                 return f"({c_type(expr.dtype)}){self.text(first, _PREFIX)}", _PREFIX
             case "neg" | "not":

@@ -119,7 +119,7 @@ def _count(
     stage, loops, uses = nest.stage, nest.loops, pattern(nest.stage)
     *reads, _ = touched = streams(stage, buffers)
     sizes = {axis.name: size for axis, size in zip(stage.axes, nest.sizes, strict=True)}
-    sizes.update({axis.name: axis.extent for axis in stage.reduce_axes})
+    sizes.update({axis.name: axis.extent for axis in stage.all_axes[len(stage.axes) :]})
     points = max(1.0, math.prod(sizes.values()) * runs)
     run, tile = tile_cuts(nest)
     vector = loops[-1].axis if loops[-1].kind is VECTOR else None

@@ -157,6 +157,7 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
     bound = BLOCKS + THREADS
     runs = prod([loop.extent for loop in schedule.loops_around(nest) if loop.kind not in bound])
     steps = runs * prod([loop.extent for loop in loops[:cut] if loop.kind not in bound])
+    steps *= prod([axis.extent for axis in nest.stage.into.ordered]) if nest.stage.into else 1
     work = prod([loop.extent for loop in loops[cut:]])
     held = prod([loop.extent for loop in loops[cut:] if not loop.reduces])
     tiles = steps / prod([loop.extent for loop in loops[run:cut]])

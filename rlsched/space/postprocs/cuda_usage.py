@@ -76,7 +76,9 @@ def _vector_bytes(nest: Nest) -> int:
 def _lane_bytes(stage: Stage, axis: str, stride: int) -> int:
     """The widest load, cast, accumulator or store among those that differ from lane to lane."""
     late = () if stage.epilogue is None else (stage.epilogue,)
-    dtypes = [value.dtype for value in stage.values] + [output.dtype for output in stage.outputs]
+    dtypes = [value.dtype for value in stage.values if value.dtype != INDEX] + [
+        output.dtype for output in stage.outputs
+    ]
     for node in nodes((*stage.values, *late)):
         is_counted = isinstance(node, Load) or (isinstance(node, Call) and node.op == "cast" and node.dtype != INDEX)
         if is_counted and any(var.name == axis for var in node.vars):

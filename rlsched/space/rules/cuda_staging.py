@@ -170,7 +170,7 @@ def tile_transposition(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     nest, target = schedule.nests[stage], choose.target
     assert isinstance(target, CudaTarget)
     work, reads = nest.stage, pattern(nest.stage).reads
-    if work.reducer or not (is_untouched(nest) and reads and len(work.axes) > 1):
+    if work.reducer or work.into or not (is_untouched(nest) and reads and len(work.axes) > 1):
         return schedule
     read, sizes = max(reads, key=lambda own: own.buffer.size), {axis.name: axis.extent for axis in work.axes}
     *_, along = None, *(axes := [read.plain_axis(dim) for dim, terms in enumerate(read.dims) if terms])

@@ -33,7 +33,7 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
         return schedule
     value = producer.values[0]
     masked = any(read.is_masked for read in own.reads)
-    if not own.reads or (isinstance(value, Load) and not masked):
+    if not own.reads or (isinstance(value, Load) and not masked and not value.looks_up):
         return _inlined_if_small(schedule, stage)
     fixed = schedule.constant_stages()
     if stage in fixed and any(consumer.name not in fixed for consumer in consumers):
@@ -91,6 +91,8 @@ def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
 def factor_reduction(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     """Offer to cut a long reduction into parts where its outputs are too few to occupy the device."""
     work, target = schedule.nests[stage].stage, choose.target
+    if not work.reducer:
+        return schedule
     outputs = math.prod(axis.extent for axis in work.axes)
     length = work.points // outputs
     if isinstance(target, CpuTarget):

@@ -87,6 +87,8 @@ def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, ap
     copies, outputs = [memory.array(b) for b in workload.inputs], [memory.array(b) for b in workload.outputs]
     for copy, array in zip(copies, inputs, strict=True):
         copy[...] = array
+    for output, position in workload.updates.items():
+        outputs[output][...] = copies[position]
     before, fault = [copy.tobytes() for copy in copies], np.zeros(1, np.float32)
     addresses = [array.ctypes.data for array in copies + outputs + intermediates + [fault] * instrumented]
     with mock.patch.object(cpu, "allocate", memory.allocate):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rlsched.errors import Error
-from rlsched.ir.expr import ZERO, call, cast, select
+from rlsched.ir.expr import ZERO, call, cast, lookup, select
 from rlsched.ir.workload import GeneratedGraph
 from rlsched.workloads.specs import parse_spec
 from tests.backends.cpu.harness import random_inputs
@@ -95,7 +95,7 @@ class _GraphMaker:
         self.rng, self.exact, self.graph = rng, exact, GeneratedGraph()
         self.sizes = [rng.choice(_SIZES) for _ in range(3)]  # Few, so that shapes often match.
         self.inputs = [self.graph.input(self.shape()) for _ in range(rng.randint(1, 3))]
-        self.tensors = []
+        self.tensors, self.updated = [], []
 
     def shape(self, ranks=(0, 1, 1, 2, 2, 2, 2, 3), most=1500):
         while math.prod(shape := [self.rng.choice([*self.sizes, 3]) for _ in range(self.rng.choice(ranks))]) > most:
@@ -106,11 +106,14 @@ class _GraphMaker:
         for _ in range(self.rng.choice((1, 2, 3, 4, 4, 5, 6))):
             self.tensors += self.stage()
         outputs = [self.tensors[-1], *(tensor for tensor in self.tensors[:-1] if self.rng.random() < 0.12)]
+        outputs += [tensor for tensor in self.updated if tensor not in outputs]
         constants = [n for n in range(len(self.inputs)) if self.rng.random() < 0.25]
         return self.graph.workload(*outputs, constants=constants)
 
     def stage(self):
         rng, graph = self.rng, self.graph
+        if self.exact and rng.random() < 0.12:
+            return [self.scatter()]
         if self.tensors and rng.random() < 0.25:
             last = self.tensors[-1]
             # Element for element, so that it can be an epilogue, with or without the dimensions of size 1.
@@ -135,6 +138,33 @@ class _GraphMaker:
         scale = 0.5 ** (math.prod(over).bit_length() // 2) if reducer == "sum" else 1.0
         return [graph.reduce(reducer, shape, over, lambda *axes: self.value_of(*axes) * scale)]
 
+    def scatter(self):
+        """Into a stage of its own, or in place. Along some dimensions, it looks up where to write."""
+        rng, graph, shape = self.rng, self.graph, self.shape((1, 2, 2, 3))
+        is_in_place, ordered = rng.random() < 0.4, self.shape((0, 1, 1, 2), 40)
+        base = graph.input(shape) if is_in_place else graph.compute(shape, self.value_of)
+        free = [dim for dim in range(len(shape)) if rng.random() < 0.6]
+        starts = {dim: rng.randrange(shape[dim]) * (rng.random() < 0.3) for dim in free}
+
+        def values(*axes):
+            places = [
+                axes[free.index(dim)] + starts[dim] if dim in free else self.looked_up(axes, size)
+                for dim, size in enumerate(shape)
+            ]
+            return [self.value_of(*axes), rng.random() < 0.5 or self.value(axes, 0, False) > -1.0, *places]
+
+        op = rng.choice(["set", "set", "add", "add", "min", "max"])
+        result = graph.scatter(base, op, [shape[dim] - starts[dim] for dim in free], ordered, values)
+        self.updated += [result] * is_in_place
+        return result
+
+    def looked_up(self, axes, size):
+        """It is often out of range, and is then held at an end."""
+        source = self.rng.choice(self.tensors[-2:] + self.inputs)
+        number = cast(source[[self.index(axes, length, False) for length in source.shape]], "float32")
+        number = select(call("abs", number) < 100.0, number * float(1 + size // 6), 0.0)
+        return lookup(cast(number, "int64") + size // 2, size)
+
     def value_of(self, *axes):
         return self.value(axes, self.rng.randint(0, 2), True)
 
@@ -158,8 +188,10 @@ class _GraphMaker:
     def read(self, source, axes):
         return cast(source[[self.index(axes, size) for size in source.shape]], "float32")
 
-    def index(self, axes, size):
+    def index(self, axes, size, may_look_up=True):
         rng = self.rng
+        if self.exact and may_look_up and rng.random() < 0.06:
+            return self.looked_up(axes, size) + rng.choice([0, 0, 0, 1, -2, *axes[:1]])
         if not axes:
             return ZERO + rng.randrange(size)
         fitting = [axis for axis in axes if axis.extent == size]

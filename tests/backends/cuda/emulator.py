@@ -92,6 +92,8 @@ def emulate(artifact, workload, inputs):
     given = [np.asarray(x, buffer.dtype).tobytes() for buffer, x in zip(workload.inputs, inputs, strict=True)]
     sizes = [buffer.nbytes for buffer in workload.outputs] + [*artifact.folded, *artifact.scratch]
     contents = given + [b"\xff" * size for size in sizes]
+    for output, position in workload.updates.items():
+        contents[len(given) + output] = given[position]
     with tempfile.TemporaryDirectory() as name:
         source, program = Path(name, "kernel.cpp"), Path(name, "kernel")
         source.write_text(_program(artifact))

@@ -20,8 +20,8 @@ from dataclasses import replace
 
 from rlsched.backends.cuda.nvrtc import compile_source
 from rlsched.errors import ScheduleError
-from rlsched.ir.expr import call, cast, select
-from rlsched.ir.workload import Graph
+from rlsched.ir.expr import call, cast, lookup, select
+from rlsched.ir.workload import GeneratedGraph
 from rlsched.schedule import replay
 from rlsched.schedule.trace import PRIMITIVES, format_trace
 from rlsched.space import Space
@@ -124,7 +124,26 @@ def _variance(g, m, n):
     return g.workload(spread, g.reduce("sum", (m,), (n,), lambda i, k: cast(x[i, k] > 0, "int64")))
 
 
-_MAKERS = (_argmax, _column_max, _scalar, _folded, _shuffled, _broadcast, _variance)
+def _place(element, size):
+    """An index from a float of order one, by way of a remainder. It is sometimes below zero, and is then held at it."""
+    return lookup(call("fmod", cast(element * 1024.0, "int64") + 1500, size), size)
+
+
+def _gathered(g, m, n):
+    x, rows, columns, w = g.input((m, n)), g.input((7,)), g.input((n,)), g.input((3, n))
+    picked = g.compute((7, n), lambda i, j: x[_place(rows[i], m), j] + x[0, _place(columns[j], n)])
+    return g.workload(g.reduce("sum", (7, 3), (n,), lambda i, j, k: picked[i, k] * w[j, k]))
+
+
+def _scattered(g, m, n):
+    x, cache, rows, new = g.input((m, n)), g.input((m, n)), g.input((9,)), g.input((9, n))
+    written = g.scatter(cache, "set", (n,), (9,), lambda j, k: [new[k, j], rows[k] < 1, _place(rows[k], m), j])
+    base = g.compute((m, n), lambda i, j: x[i, j] + written[i, j])
+    summed = g.scatter(base, "add", (m,), (9,), lambda i, k: [rows[k], True, i, _place(new[k, i % n], n)])
+    return g.workload(written, g.compute((m, n), lambda i, j: summed[i, j] * 2))
+
+
+_MAKERS = (_argmax, _column_max, _scalar, _folded, _shuffled, _broadcast, _variance, _gathered, _scattered)
 GRAPHS = {make.__name__[1:]: make for make in _MAKERS}
 FAMILIES = (*FORMS, *GRAPHS)
 
@@ -133,7 +152,7 @@ def random_workload(family, draw):
     """A description, and the workload."""
     if family in GRAPHS:
         m, n = draw.choice(_SIZES["M"]), draw.choice(_SIZES["L"])
-        return f"{family} {m}x{n}", GRAPHS[family](Graph(), m, n)
+        return f"{family} {m}x{n}", GRAPHS[family](GeneratedGraph(), m, n)
     spec = family + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in FORMS[family])
     return spec, parse_spec(spec)
 

@@ -1,16 +1,20 @@
-"""A graph at fixed shapes, as a list of operators. Views are not operators: each read names its own strides."""
+"""A functional graph, as a list of operators. Views are not operators: each read names its own strides."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
+
+from rlsched.frontend.internals import FakeTensor, tree_flatten, tree_leaves
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+VIEW_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")  # Each puts a view's new values back.
 
 
 @dataclass(eq=False)
@@ -91,6 +95,16 @@ def tensor_leaves(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its strides and the numbers in its memory are all there is to it."""
+    odd = tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not odd
+
+
+def name_of(function: Any) -> str:
+    return function.overloadpacket.__name__ if function.namespace == "aten" else function.name()
+
+
 class Nested:
     """Nested containers that hold refs. They are flattened once, since a plan fills them in at every call."""
 
@@ -98,10 +112,15 @@ class Nested:
         self._leaves, self._spec = tree_flatten(tree)
         self.refs = [leaf for leaf in self._leaves if isinstance(leaf, Ref)]
 
-    def filled(self, tensors: Mapping[Value, torch.Tensor]) -> Any:
-        """With a tensor in place of each ref."""
-        leaves = [leaf.of(tensors[leaf.value]) if isinstance(leaf, Ref) else leaf for leaf in self._leaves]
-        return self._spec.unflatten(leaves)
+    def tensors(self, tensors: Mapping[Value, torch.Tensor], copied: Collection[int] = ()) -> list[torch.Tensor]:
+        """One for each ref. `copied` are positions among them."""
+        found = [ref.of(tensors[ref.value]) for ref in self.refs]
+        return [own.clone() if n in copied else own for n, own in enumerate(found)] if copied else found
+
+    def filled(self, tensors: Sequence[Any]) -> Any:
+        """With these in place of the refs."""
+        each = iter(tensors)
+        return self._spec.unflatten([next(each) if isinstance(leaf, Ref) else leaf for leaf in self._leaves])
 
 
 class Kind(enum.Enum):
@@ -113,10 +132,11 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Op:
-    """One call of `function`, with refs for tensors. An output is None where it is only a view of an argument.
+    """One call of `function`, with refs for tensors. `written` and `overwritten` are positions among those.
 
-    An op `in_place` overwrote the whole of its first argument, and its output is a new value. Any other write is a
-    barrier that nothing moves across. `reason` says why PyTorch has to run the op.
+    What is `written` keeps its value, as if the function were given a copy. `outputs` has the copies and then the
+    function's results, with None for one that is an argument or has no use. What is `overwritten` changes in place, so
+    nothing may move across such an op. `reason` says why PyTorch has to run it.
     """
 
     name: str
@@ -124,8 +144,8 @@ class Op:
     args: list[Any]
     kwargs: dict[str, Any]
     outputs: list[Ref | None]
-    in_place: bool = False
-    is_barrier: bool = False
+    written: list[int] = field(default_factory=list)
+    overwritten: list[int] = field(default_factory=list)
     is_pure: bool = True
     kind: Kind = Kind.OTHER
     reason: str | None = None
