@@ -76,9 +76,11 @@ bench-targets: install
 # For a GPU machine with no network that has PyTorch, CuPy and pytest but lacks these. Run it elsewhere, and copy the
 # folder along with the checkout.
 GPU_DEPS := build/gpu-deps
+GPU_PYTHON ?= 3.12
 gpu-deps:
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target $(GPU_DEPS) \
-		gymnasium farama-notifications lazy-loader platformdirs threadpoolctl
+		--python-version $(GPU_PYTHON) --only-binary :all: \
+		gymnasium farama-notifications lazy-loader ml-dtypes platformdirs threadpoolctl
 
 # These install nothing and need no network. Each stage can be run alone, is stopped short of eight minutes, and leaves
 # its figures in $(RESULTS). One that fails does not stop the others.

@@ -77,6 +77,20 @@ class UNet(torch.nn.Module):
 
 
 def load(name: str, batch: int) -> tuple[FirstOutput, tuple[torch.Tensor, ...]]:
+    """A name may end in `:bfloat16`, or in `:int8` for torchao's dynamic quantisation."""
+    name, _, form = name.partition(":")
+    model, inputs = _as_published(name, batch)
+    if form == "int8":
+        from torchao import quantization
+
+        quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    elif form:
+        dtype = getattr(torch, form)
+        model, inputs = model.to(dtype), tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
+    return model, inputs
+
+
+def _as_published(name: str, batch: int) -> tuple[FirstOutput, tuple[torch.Tensor, ...]]:
     torch.manual_seed(0)
     if name == "unet":
         return FirstOutput(UNet()), (torch.randn(batch, 3, 128, 128),)

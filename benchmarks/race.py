@@ -58,9 +58,9 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
         os.environ["RLSCHED_HOME"] = home
         kernel = rlsched.tune(spec, target=str(target), trials=options.trials, seed=options.seed)
     workload = kernel.schedule.workload
-    inputs = [torch.randn(buffer.shape) for buffer in workload.inputs]
+    inputs = [torch.randn(buffer.shape).to(getattr(torch, buffer.dtype)) for buffer in workload.inputs]
     calls, tuning = {"rlsched": functools.partial(kernel, *inputs)}, {"rlsched": kernel.report["tune_seconds"]}
-    if found := eager(spec, inputs):
+    if found := eager(spec.removesuffix(f",dtype={options.dtype}"), inputs):
         function, operands = found
         others, seconds = peers_of(name, function, operands, tuple(workload.constants), options)
         calls, tuning = calls | others, tuning | seconds
@@ -68,9 +68,12 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
     else:
         expected = torch.from_numpy(evaluate(workload, [x.numpy() for x in inputs])[0])
         flops = 2 * max(stage.points for stage in workload.stages)
-    for contender, call in calls.items():
-        error = (torch.as_tensor(call()).reshape(expected.shape) - expected).abs().max() / expected.abs().max()
-        if not error <= 1e-4:
+    errors = {
+        contender: (torch.as_tensor(call()).reshape(expected.shape) - expected).abs().max() / expected.abs().max()
+        for contender, call in calls.items()
+    }
+    for contender, error in errors.items():
+        if not error <= (1e-4 if options.dtype == "float32" else 2 * errors["eager"]):
             raise SystemExit(f"{contender} is wrong on {name}: its error is {error:.1e} of the largest output")
 
     roofline = Roofline(target, flops, sum(buffer.nbytes for buffer in workload.inputs + workload.outputs))
@@ -92,6 +95,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, against eager and onnx")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="names from the suite, or spec strings of your own")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--trials", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=9)
@@ -101,6 +105,9 @@ def main() -> None:
     options.out = options.out or Path("runs/race-quick" if options.quick else "runs/race")
     suite = PAPER if options.paper else RACE
     names = options.only or (QUICK if options.quick else list(suite))
+    if options.dtype != "float32":
+        options.peers = ["eager", *(peer for peer in options.peers if peer == "inductor")]  # The others lack it.
+        names = options.only or [name for name in names if name not in ("softmax", "layer_norm", "norm")]
     if "tvm" in options.peers and not set(names) <= set(RACE):
         parser.error("TVM has definitions for the race suite only; leave it out of --peers")
 
@@ -110,6 +117,8 @@ def main() -> None:
     torch.set_grad_enabled(False)
     setting = f"{target.model}, {target}, PyTorch {torch.__version__} on {torch.backends.cpu.get_cpu_capability()}"
     setting += f", {options.trials} trials, against {', '.join(options.peers)}"
+    suffix = f",dtype={options.dtype}" * (options.dtype != "float32")
+    setting += suffix.replace(",dtype=", ", in ")
     path = options.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {"setting": setting, "rows": {}}
     if results["setting"] != setting:
@@ -117,7 +126,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for name in names:
         if name not in results["rows"]:
-            results["rows"][name] = race(name, suite.get(name, name), target, options)
+            results["rows"][name] = race(name, suite.get(name, name) + suffix, target, options)
             write_whole(path, json.dumps(results).encode())
             print(table({name: results["rows"][name]}).splitlines()[2], flush=True)
     report = f"{setting}\n\n{table(results['rows'])}\n"

@@ -48,6 +48,8 @@ class StageFacts(NamedTuple):
     cores: float
     lanes: float
     registers: float
+    narrowest_operand: float
+    is_grouped: float
     # These change with the primitives applied.
     loops: float
     innermost_extent: float
@@ -113,6 +115,8 @@ def _row(
         cores=min(1.5, log2(facts.cores(target)) / 2),
         lanes=log2(target.lanes) - 3,
         registers=target.registers / 16 - 1 if isinstance(target, CpuTarget) else 0,
+        narrowest_operand=log2(min([4, *(read.itemsize for read in uses.reads)]) / 4),
+        is_grouped=bool(stage.group),
         loops=len(nest.loops) / 4 - 1,
         innermost_extent=log2(last.extent) / 4 - 1,
         innermost_reduces=last.reduces,

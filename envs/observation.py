@@ -145,7 +145,7 @@ def _tokens(nest: Nest, held: tuple[Buffer, ...], caches: tuple[int, int]) -> tu
         )
     for row, stream in zip(buffers, touched, strict=False):
         stride = abs(stream.strides.get(flat[-1].axis, 0)) if flat else 0
-        share = log2(stream.buffer.size * 4 / caches[1]) / 4
+        share = log2(stream.buffer.size * stream.buffer.itemsize / caches[1]) / 4
         reuse = log2(max(1, nest.stage.points / stream.buffer.size)) / 8
         row[:] = (
             1,

@@ -20,13 +20,18 @@ class ZeroDivisor(Error, RuntimeError):
     """PyTorch raises the second of these."""
 
 
+class OutgrownWeight(Error):
+    """A weight's numbers no longer fit the bits that its kernel packs them in."""
+
+
 # The faults that a kernel can find in its inputs. Saved kernels hold these names.
-BAD_INDEX, ZERO_DIVISOR = "bad_index", "zero_divisor"
+BAD_INDEX, ZERO_DIVISOR, NOT_INT4 = "bad_index", "zero_divisor", "not_int4"
 FAULTS = {
     BAD_INDEX: lambda: OutOfRange("an index is out of range; pass indices that are inside the tensor that they index"),
     ZERO_DIVISOR: lambda: ZeroDivisor(
         "an integer is divided by zero (PyTorch's ZeroDivisionError); pass divisors without a zero"
     ),
+    NOT_INT4: lambda: OutgrownWeight("a weight that was packed in four bits now has a number past -8 or 7; tune again"),
 }
 
 

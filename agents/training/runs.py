@@ -64,7 +64,7 @@ class Run:
 
     @property
     def old_weights(self) -> Path:
-        """Weights of features 2, once the run has been learned again for the present ones."""
+        """Weights of an earlier release, once the run has been learned again for the present ones."""
         return self.folder / "weights-2.safetensors"
 
     @property

@@ -18,7 +18,7 @@ from rlsched.space import Candidate
 from rlsched.targets import CpuTarget, Target
 
 # Trained weights depend on these features, on the facts of rlsched.space and on the observations' columns.
-FEATURES_VERSION = 3
+FEATURES_VERSION = 4
 FEATURE_NAMES = {"cpu": cpu_features.CpuFeatures._fields, "cuda": cuda_features.CudaFeatures._fields}
 _PROFILED = 32  # The first features, which tell one workload's schedules apart.
 

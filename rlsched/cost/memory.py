@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from rlsched.ir.buffer import GLOBAL, Buffer
-from rlsched.ir.expr import DTYPE_BYTES
+from rlsched.ir.dtypes import DTYPE_BYTES
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import Access, pattern
@@ -90,7 +90,7 @@ def footprint(stream: Stream, counts: dict[str, float]) -> tuple[float, float]:
             length += abs(step) * (counts.get(axis, 1) - 1)
         if length > size:
             length = size
-    return rows, length * 4
+    return rows, length * stream.buffer.itemsize
 
 
 def is_scratch(stream: Stream) -> bool:
@@ -99,4 +99,4 @@ def is_scratch(stream: Stream) -> bool:
 
 def total_bytes(schedule: Schedule) -> int:
     workload = schedule.workload
-    return 4 * sum([buffer.size for buffer in workload.inputs + workload.outputs])
+    return sum([buffer.nbytes for buffer in workload.inputs + workload.outputs])

@@ -14,6 +14,7 @@ import torch
 from rlsched.errors import Error
 from rlsched.frontend.internals import overload_of
 from rlsched.frontend.tape import name_of
+from rlsched.ir.dtypes import is_float, is_integer, is_narrow
 from rlsched.ir.expr import Expr, call, cast, select
 from rlsched.ops import convolutions, elementwise, indexing, pooling, products, reductions, resampling, scans, shapes
 from rlsched.ops.builder import Builder, View
@@ -22,6 +23,10 @@ from rlsched.ops.reductions import Dims
 
 Rule = Callable[..., Any]
 
+DTYPES = (
+    torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32,
+    torch.int64,
+)  # fmt: skip
 # Options that do not change the values.
 IGNORED_OPTIONS = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit", "path")
 
@@ -54,10 +59,14 @@ def in_training(name: str) -> Error:
 
 def dtype_name(dtype: torch.dtype, label: str = "a result") -> str:
     name = str(dtype).removeprefix("torch.")
-    if name not in ("float32", "bool", "int32", "int64"):
+    if dtype not in DTYPES:
         remedy = ".float()" if dtype.is_floating_point else ".float(), .long() or .bool()"
-        raise Error(f"{label} is {name}, but kernels compute in float32; convert it with {remedy}")
+        raise Error(f"{label} is {name}, which kernels do not take; convert it with {remedy}")
     return name
+
+
+def is_quantised(dtype: torch.dtype) -> bool:
+    return dtype in DTYPES and is_integer(name := dtype_name(dtype)) and is_narrow(name)
 
 
 def _to(x: View, dtype: torch.dtype | None = None) -> View:
@@ -109,7 +118,7 @@ def _triangle(side: int, x: View, diagonal: int = 0) -> View:
 
 def _accumulated(reducer: str, x: View, dim: int, dtype: torch.dtype | None = None) -> View:
     x = _to(x, dtype)
-    return _to(scans.scan(reducer, x if x.dtype == "float32" else convert(x, "int64"), dim), dtype)
+    return _to(scans.scan(reducer, x if is_float(x.dtype) else convert(x, "int64"), dim), dtype)
 
 
 def _search(
@@ -182,14 +191,16 @@ def _bitwise(op: str, *operands: Value) -> View:
 
 
 def _nan_to_num(x: View, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> View:
-    largest = torch.finfo(torch.float32).max
+    if not is_float(x.dtype):
+        return x
+    largest = torch.finfo(getattr(torch, x.dtype)).max
 
     def formula(element: Expr) -> Expr:
         result = select(call("eq", element, math.inf), largest if posinf is None else posinf, element)
         result = select(call("eq", element, -math.inf), -largest if neginf is None else neginf, result)
         return select(call("ne", element, element), nan or 0.0, result)
 
-    return apply(formula, x) if x.dtype == "float32" else x
+    return apply(formula, x)
 
 
 def _lerp(a: Expr, b: Expr, weight: Expr) -> Expr:
@@ -293,7 +304,7 @@ def _pad(x: View, widths: Sequence[int], mode: str = "constant", value: float | 
 
 
 def _concatenate(parts: Sequence[View], dim: int = 0) -> View:
-    dtype = elementwise.common_dtype(*parts)
+    dtype = elementwise.common_dtype(*parts) if len({part.dtype for part in parts}) > 1 else parts[0].dtype
     return shapes.concatenate([convert(part, dtype) for part in parts], dim)
 
 
@@ -345,6 +356,18 @@ ELEMENTWISE: dict[str, Rule] = {
     "lerp": partial(apply, _lerp),
     "_prelu_kernel": partial(apply, lambda x, slope: select(x > 0, x, x * slope)),
 }
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+PRODUCTS = (
+    "matmul", "mm", "bmm", "mv", "_int_mm", "addmm", "addmv", "baddbmm", "linear", "einsum", "convolution",
+    "scaled_dot_product_attention", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)),
+)  # fmt: skip
+# Inside a kernel, the result of arithmetic on narrow floats stays in float32. These are given it rounded: products so
+# that they can use narrow instructions, and the others as their answers jump.
+TAKE_ROUNDED = (
+    *COMPARISONS, *PRODUCTS, "argmax", "argmin", "max", "min", "isinf", "isfinite", "isposinf",
+    "isneginf", "nan_to_num",
+)  # fmt: skip
 
 # A key is an operator, or one overload of it.
 _RULES: dict[str, Rule] = {
@@ -426,7 +449,7 @@ _RULES: dict[str, Rule] = {
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
     # Products.
-    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot", "vdot"), products.matmul),
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot", "vdot", "_int_mm"), products.matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _add_product),
     "linear": products.linear,
     "einsum": products.einsum,

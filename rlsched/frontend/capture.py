@@ -27,6 +27,7 @@ from rlsched.frontend.tape import (
     Ref,
     Tape,
     Value,
+    fits_int4,
     is_plain,
     name_of,
     span,
@@ -40,6 +41,7 @@ _VIEWS = {
     _ATEN.unsafe_split.Tensor: _ATEN.split.Tensor,
     _ATEN.unsafe_split_with_sizes.default: _ATEN.split_with_sizes.default,
 }
+_STATELESS = ("aten", "torchao")  # libraries of operators
 _REF = "_rlsched_ref"  # an attribute of each plain stand-in
 READS_VALUES = (
     "the function reads a tensor's values in Python ({}), so its control flow or sizes depend on the data; "
@@ -60,8 +62,9 @@ class Capture(internals.DispatchMode):
 
     is_strict = False
 
-    def __init__(self, arity: int) -> None:
+    def __init__(self, arity: int, finds_int4: bool = True) -> None:
         super().__init__()
+        self._finds_int4 = finds_int4
         self.tape, self.numbers, self._arity = Tape(), dict[Value, Any](), arity
         self.stand_ins: dict[int, Tensor] = {}  # by the ids of real tensors
         self._inputs: set[Value] = set()
@@ -77,6 +80,10 @@ class Capture(internals.DispatchMode):
         """A functional stand-in."""
         plain = self._like(tensor)
         value = Value(plain.dtype, plain.device, span(plain.shape, plain.stride()), is_constant)
+        if self._finds_int4 and is_constant and plain.dtype == torch.int8 and plain.dim() > 1 and plain.numel():
+            with internals.outside_modes(), internals.without_function_modes():
+                value.is_int4 = not (tensor.is_meta or isinstance(tensor, internals.FakeTensor)) and fits_int4(tensor)
+                value.is_int4 = value.is_int4 and bool(tensor.any())  # Zeros may stand for values that are yet to come.
         setattr(plain, _REF, Ref(value, tuple(plain.shape), plain.stride()))
         self.tape.inputs[position] = value
         self._inputs.add(value)
@@ -117,6 +124,11 @@ class Capture(internals.DispatchMode):
         if func is _ATEN.lift_fresh.default and not internals.is_functional(args[0]):
             return self._literal(args[0])
         args, kwargs = tree_map_only(Tensor, self._functional, (args, kwargs or {}))
+        is_whole = func.is_view or (aten.has_rule(func) and func is not _ATEN.einsum.default)
+        if not is_whole and (composite := internals.composite(func)) and func.namespace == "aten":
+            with torch.overrides.enable_reentrant_dispatch():  # Autocast is off inside a dispatch mode.
+                if internals.autocasts_inside(func):
+                    return self._inside(composite, args, kwargs)
         return self._apply(_VIEWS.get(func, func), args, kwargs)
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -141,7 +153,7 @@ class Capture(internals.DispatchMode):
             return self._inside(composite, args, kwargs) if composite else self._view(func, args, kwargs)
         is_strict = self.is_strict or bool(self._decomposing)
         # A user's own operator may have state, so it is looked into only where there is no other way.
-        if not aten.has_rule(func) and (is_strict or func.namespace == "aten"):
+        if not aten.has_rule(func) and (is_strict or func.namespace in _STATELESS):
             recorded, decomposition = len(self.tape.ops), decomposition_of(func)
             # A write cannot be taken back, so it is not tried. `x &= y` is sure to be one plain operator.
             if (

@@ -62,7 +62,15 @@ class DispatchMode(TorchDispatchMode):
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_function_modes = _C.DisableTorchFunction
 dispatch_modes = _C._len_torch_dispatch_stack
+without_autocast = _C._DisableAutocast
 is_autocasting, is_transforming = _C._is_any_autocast_enabled, _C._are_functorch_transforms_active
+
+
+def autocasts_inside(function: Any) -> bool:
+    """Whether autocast is on and has no policy for the operator, so that it acts on those which the operator calls."""
+    keys = {"cpu": _C.DispatchKey.AutocastCPU, "cuda": _C.DispatchKey.AutocastCUDA}
+    enabled = [key for device, key in keys.items() if torch.is_autocast_enabled(device)]
+    return any(not _C._dispatch_has_kernel_for_dispatch_key(function.name(), key) for key in enabled)
 
 
 def has_tangents() -> bool:

@@ -21,7 +21,8 @@ VIEW_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")  # Each 
 class Value:
     """The memory of one input or result, of `size` elements.
 
-    One that `is_pinned` keeps PyTorch's layout, and one that `escapes` is a tensor of its own on every call.
+    One that `is_pinned` keeps PyTorch's layout, and one that `escapes` is a tensor of its own on every call. One that
+    `is_int4` is a weight of int8 whose numbers were all from -8 to 7 when it was traced.
     """
 
     dtype: torch.dtype
@@ -30,6 +31,7 @@ class Value:
     is_constant: bool = False
     is_pinned: bool = False
     escapes: bool = False
+    is_int4: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -101,6 +103,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not odd
 
 
+def fits_int4(tensor: torch.Tensor) -> bool:
+    least, most = tensor.aminmax()
+    return bool(least >= -8 and most <= 7)
+
+
 def name_of(function: Any) -> str:
     return function.overloadpacket.__name__ if function.namespace == "aten" else function.name()
 
@@ -149,6 +156,7 @@ class Op:
     is_pure: bool = True
     kind: Kind = Kind.OTHER
     reason: str | None = None
+    is_prologue: bool = False  # It runs in the kernel of the op that reads its result.
 
     @functools.cached_property
     def arguments(self) -> Nested:

@@ -18,12 +18,14 @@ from torch.overrides import TorchFunctionMode
 from rlsched.errors import Error
 from rlsched.frontend import aten, internals
 from rlsched.frontend.capture import READS_VALUES, Capture
+from rlsched.frontend.conversions import viewed_by_torch
 from rlsched.frontend.effects import is_pure
 from rlsched.frontend.reachable import tensors_in
 from rlsched.frontend.state import Snapshot
 from rlsched.frontend.tape import Op, Ref, Value, dense_strides, name_of, tensor_leaves
 from rlsched.frontend.translation import Translator, in_memory_order
-from rlsched.ir.expr import DTYPE_BYTES, Load
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import Load
 from rlsched.ir.workload import Overwritten, check_size
 from rlsched.ops.builder import Builder, View
 
@@ -104,9 +106,10 @@ class Tracer(Capture):
             raise Error(f"{label} is sparse, nested or wraps other tensors; give a dense tensor")
         if tensor.numel() == 0:
             raise Error(f"{label} has the shape {tuple(tensor.shape)} and is empty; every size must be positive")
-        view = self.builder.input(*tensor.shape, dtype=aten.dtype_name(tensor.dtype, label), constant=is_constant)
+        dtype = aten.dtype_name(tensor.dtype, label)
         check_size(tensor.numel() * tensor.itemsize, 0)
         ref = self.ref(stand_in := super().input(position, tensor, is_constant))
+        view = self.builder.input(*tensor.shape, dtype=dtype, constant=is_constant, is_int4=ref.value.is_int4)
         self.translator.memories[ref.value] = in_memory_order(view, ref)
         if isinstance(tensor, torch.nn.Parameter) or (is_constant and position < self._arity):
             self._fixed.add(ref.value)
@@ -116,7 +119,7 @@ class Tracer(Capture):
         """Dense, and with the tensor's own strides if that is. NumPy's zeros take no memory until they are written."""
         ref = Ref(Value(tensor.dtype, tensor.device, tensor.numel()), tuple(tensor.shape), tensor.stride())
         with internals.outside_modes():
-            zeros = torch.from_numpy(np.zeros(ref.size, aten.dtype_name(tensor.dtype)))
+            zeros = viewed_by_torch(np.zeros(ref.size, aten.dtype_name(tensor.dtype)))
             return zeros.as_strided(ref.shape, ref.strides if ref.is_whole else dense_strides(ref.shape))
 
     def _given_out(self, tensor: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class Tracer(Capture):
 
     def output(self, tensor: Tensor) -> View:
         """A kernel returns an input that it has written as itself, so a clone of that needs a stage."""
-        view = self.translator.read(ref := self.ref(tensor))
+        view = self.translator.rounded(ref := self.ref(tensor))
         is_written = isinstance(view.element, Load) and view.element.buffer in self.builder.updated.values()
         return self.builder.stored_as_it_is(view) if is_written and ref.value not in self._inputs else view
 

@@ -2,12 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from rlsched.errors import Error
 from rlsched.frontend import aten
-from rlsched.frontend.internals import tree_leaves, tree_map_only
+from rlsched.frontend.internals import outside_modes, tree_leaves, tree_map_only
 from rlsched.frontend.tape import Op, Ref, Value
-from rlsched.ir.expr import Expr
+from rlsched.ir.dtypes import is_float, is_narrow
+from rlsched.ir.expr import Expr, const
 from rlsched.ir.workload import MAX_RANK
 from rlsched.ops.builder import Builder, Index, View
 from rlsched.ops.elementwise import convert
@@ -32,12 +36,19 @@ class Translator:
             return self._read_other(ref)
         return strided(self.memories[ref.value], ref.shape, ref.strides, ref.offset)
 
+    def rounded(self, ref: Ref) -> View:
+        """In the ref's own dtype. `read` may give a narrow float as the float32 that it was computed in."""
+        return convert(self.read(ref), aten.dtype_name(ref.value.dtype))
+
     def apply(self, op: Op) -> list[View]:
         """The op's results. A rule may leave out the last ones, which only gradients need."""
         rule = aten.find_rule(op.function, self.builder)
         given = {key: own for key, own in op.kwargs.items() if own is not None and key not in aten.IGNORED_OPTIONS}
         given.pop("out", None)
-        args, kwargs = tree_map_only(Ref, self.read, (op.args, given))
+        name = op.name.removesuffix("_")
+        args, kwargs = tree_map_only(Ref, self.rounded if name in aten.TAKE_ROUNDED else self.read, (op.args, given))
+        if name in aten.COMPARISONS:
+            args[:2] = _compared(op.args[:2], args[:2])
         try:
             inspect.signature(rule).bind(*args, **kwargs)
             views = tree_leaves(rule(*args, **kwargs))
@@ -51,8 +62,13 @@ class Translator:
         """Make the results known. One that overwrites an input becomes a write of the workload's."""
         outputs = [op.reads[n] for n in op.overwritten] or op.outputs
         for ref, view in zip(outputs, views, strict=False):
-            if ref and (view.shape, view.dtype) != (ref.shape, aten.dtype_name(ref.value.dtype)):
+            dtype = aten.dtype_name(ref.value.dtype) if ref else view.dtype
+            fits = view.dtype == dtype or (
+                (is_narrow(dtype) or is_narrow(view.dtype)) and is_float(dtype) == is_float(view.dtype)
+            )
+            if ref and not (fits and view.shape == ref.shape):
                 raise aten.unsupported(f"{op.function} with these arguments")
+            view = view if view.dtype == "float32" else convert(view, dtype)  # Narrow integers wrap around.
             if ref and not op.overwritten:
                 self.memories[ref.value] = in_memory_order(view, ref)
             elif ref:
@@ -61,6 +77,19 @@ class Translator:
                 buffer = self.builder.overwrite(self.read(ref), view)
                 if memory := self.memories.get(ref.value):
                     self.memories[ref.value] = memory.moved_to(buffer)
+
+
+def _compared(given: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """PyTorch converts both sides of a comparison to their common dtype, which rounds if that is narrow."""
+    if not any(isinstance(own, View) and is_narrow(own.dtype) for own in values):
+        return list(values)
+    with outside_modes():
+        like = [
+            torch.empty(own.shape[:1] and 1, dtype=own.value.dtype, device="meta") if isinstance(own, Ref) else own
+            for own in given
+        ]
+        dtype = aten.dtype_name(torch.result_type(*like))
+    return [convert(own, dtype) if isinstance(own, View) else const(own, dtype).value for own in values]
 
 
 def in_memory_order(view: View, ref: Ref) -> View:

@@ -12,7 +12,7 @@ import torch
 
 from rlsched import backends
 from rlsched.backends import cuda
-from rlsched.errors import Error, suggest
+from rlsched.errors import Error, OutgrownWeight, suggest
 from rlsched.frontend import internals
 from rlsched.frontend.precision import full_precision
 from rlsched.frontend.tape import Tape, tensor_leaves
@@ -150,7 +150,11 @@ class _Dispatcher:
             self._recent.append(key := self._graph.key(arguments))
             if outcome := self._outcomes.get(key):
                 if outcome.plan and not outcome.plan.writes_a_weight(arguments):
-                    return outcome, None, outcome.plan(arguments)
+                    try:
+                        return outcome, None, outcome.plan(arguments)
+                    except OutgrownWeight:
+                        self._graph.packs_int4, self._is_first, self._outcomes = False, True, {}
+                        return self._run(model, arguments)
                 reason = outcome.reason or _WRITES_A_WEIGHT
             elif not (reason := self._why_not_yet(key)):
                 reason = _BUSY  # While one thread compiles, the others go on in PyTorch.
@@ -207,7 +211,7 @@ class _Dispatcher:
         def constants() -> Tensors:
             inputs = [*arguments, *tape.captured]
             given = {value: inputs[n] for n, value in tape.inputs.items() if value.is_constant}
-            with torch.no_grad():
+            with torch.no_grad(), internals.without_autocast():
                 return given | fold(tape.folds, given, {value for group in groups for value in group.reads})
 
         trials = options.trials if self._is_first else options.later_trials

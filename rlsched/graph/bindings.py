@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlsched.backends import Executable
-from rlsched.frontend.tape import Op, Tape, Value
+from rlsched.errors import FAULTS, NOT_INT4
+from rlsched.frontend.tape import Op, Tape, Value, fits_int4
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.runtime import forks
@@ -67,6 +68,8 @@ class Bindings(dict[tuple[int, ...], Binding]):
             owners, old = tuple(id(tensors[value]) for value in self._weights), self._without(old, changed)
             for outdated in [key, *(at for at, own in list(self.items()) if own.owners == owners)]:
                 self.pop(outdated, None)
+            if not all(fits_int4(tensors[own]) for own in self.copied if own.is_int4 and own not in old.stamps):
+                raise FAULTS[NOT_INT4]()
             fresh = stamp([tensors[value] for value in changed], beside=list(tensors.values()))
             stamps = old.stamps | dict(zip(changed, fresh, strict=True))
             new, key = self.made(tensors, link, old), self._key(tensors)

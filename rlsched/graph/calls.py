@@ -137,10 +137,10 @@ class Model:
                 sizes[use] += size
         parts = [part for module in call.modules or () for part in module.modules()]
         elsewhere = [part for part in parts if set(_models_of(part)) - {self}]
-        seen = {*call.uses, *(id(own) for part in elsewhere for own in part.parameters())}
+        seen = {*call.uses, *(id(own) for part in elsewhere for own in _weights(part))}
         for module in call.modules or ():
             self.report.outside += _unseen(module, type(module).__name__, seen)
-        unseen = {id(own): _size(own) for module in call.modules or () for own in module.parameters()}
+        unseen = {id(own): _size(own) for module in call.modules or () for own in _weights(module)}
         sizes[_OUTSIDE.format(", ".join(self.report.outside[:3]))] = sum(unseen[n] for n in unseen.keys() - seen)
         if not call.graphs:
             return _NO_GRAPH
@@ -157,13 +157,21 @@ def _start_builders() -> None:
             shared_workers()[0].warm_up(_EARLY_BUILDERS)
 
 
+def _weights(module: nn.Module) -> list[Any]:
+    """Its parameters, with the tensors that one wraps in its place."""
+    found: list[Any] = list(module.parameters())
+    for own in found:
+        found += [getattr(own, name) for name in own.__tensor_flatten__()[0]] if internals.is_wrapper(own) else []
+    return [own for own in found if not internals.is_wrapper(own)]
+
+
 def _size(weight: Any) -> int:
     return weight.numel() if not nn.parameter.is_lazy(weight) and weight.dim() > 1 else 0
 
 
 def _unseen(module: nn.Module, name: str, seen: set[int]) -> list[str]:
     """The largest submodules of which no graph has a weight."""
-    if (own := [id(weight) for weight in module.parameters() if _size(weight)]) and seen.isdisjoint(own):
+    if (own := [id(weight) for weight in _weights(module) if _size(weight)]) and seen.isdisjoint(own):
         return [name]
     return [found for part, child in module.named_children() for found in _unseen(child, f"{name}.{part}", seen)]
 

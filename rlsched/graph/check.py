@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from rlsched.frontend import internals
+from rlsched.frontend import aten, internals
 from rlsched.frontend.effects import is_pure
 from rlsched.frontend.internals import tree_map_only
 from rlsched.frontend.tape import PLAIN_TYPES, Op, Tape, tensor_leaves
-from rlsched.measure.check import mismatch
+from rlsched.measure.comparison import rough_mismatch, rough_share
 
 
 class FirstCall(internals.DispatchMode):
@@ -29,6 +29,9 @@ class FirstCall(internals.DispatchMode):
         self._waiting = collections.deque(op for op in tape.ops if not op.is_pure)
         self._answers: dict[Op, Callable[..., Any]] = {}
         self._differences: list[str | None] = []
+        ops = [op for op in tape.ops if not op.reason and any(ref.value.dtype.is_floating_point for ref in op.reads)]
+        dtypes = {ref.value.dtype for op in ops for ref in op.results}  # that floats are rounded to
+        self._share = rough_share(map(aten.dtype_name, dtypes), len(tape.ops))
 
     def run(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         if not self._waiting:
@@ -55,7 +58,9 @@ class FirstCall(internals.DispatchMode):
 
         def answer(*args: Any, **kwargs: Any) -> Any:
             tensors = tensor_leaves((args, kwargs))
-            self._differences += [_difference(f"an input of {op.name}", tensors[n], own) for n, own in before.items()]
+            self._differences += [
+                self._difference(f"an input of {op.name}", tensors[n], own) for n, own in before.items()
+            ]
             for n, own in after.items():
                 tensors[n].copy_(own)
             return kept
@@ -74,9 +79,9 @@ class FirstCall(internals.DispatchMode):
                 stack.callback(setattr, op, "function", op.function)
                 op.function = answer
             ours = plan(copies)
-        found = [_difference(f"result {n}", *pair) for n, pair in enumerate(zip(ours, result, strict=True))]
+        found = [self._difference(f"result {n}", *pair) for n, pair in enumerate(zip(ours, result, strict=True))]
         found += [
-            _difference("an input that it writes", a, b) for a, b in zip(copies, inputs, strict=True) if a is not b
+            self._difference("an input that it writes", a, b) for a, b in zip(copies, inputs, strict=True) if a is not b
         ]
         return next(filter(None, self._differences + found), None)
 
@@ -86,12 +91,13 @@ class FirstCall(internals.DispatchMode):
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-
-def _difference(what: str, ours: Any, theirs: Any) -> str | None:
-    if not isinstance(theirs, torch.Tensor):
-        return None
-    # NumPy has no bfloat16 or float8. A view of the tensor itself would stop a weight from being watched.
-    dtype = torch.float32 if theirs.is_floating_point() and theirs.itemsize < 4 else theirs.dtype
-    copies = [own.detach().to("cpu", dtype, copy=True) for own in (ours, theirs)]
-    actual, expected = ((torch.view_as_real(own) if own.is_complex() else own).numpy() for own in copies)
-    return (found := mismatch(actual, expected)) and f"in {what}, {found}"
+    def _difference(self, what: str, ours: Any, theirs: Any) -> str | None:
+        if not isinstance(theirs, torch.Tensor):
+            return None
+        if ours.dtype != theirs.dtype:
+            return f"{what} is {ours.dtype}, and should be {theirs.dtype}"
+        # NumPy has no float8. A view of the tensor itself would stop a weight from being watched.
+        dtype = torch.float32 if theirs.is_floating_point() and theirs.itemsize < 4 else theirs.dtype
+        copies = [own.detach().to("cpu", dtype, copy=True) for own in (ours, theirs)]
+        actual, expected = ((torch.view_as_real(own) if own.is_complex() else own).numpy() for own in copies)
+        return (found := rough_mismatch(actual, expected, self._share)) and f"in {what}, {found}"

@@ -1,13 +1,14 @@
 """Fusion: cutting a tape into groups of ops, each of which is one kernel or is left to PyTorch."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 
 from rlsched.errors import Error
 from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value
 from rlsched.graph.translation import Translation, Translations
 
-_MOST_OPS = 16
+_MOST_OPS = 32
 _HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
 
 
@@ -45,7 +46,8 @@ def fuse(tape: Tape, translations: Translations) -> list[Group]:
     for first in sorted(range(len(tape.ops)), key=lambda n: tape.ops[n].kind not in _HEAVY):
         if first not in cutter.taken:
             members = cutter.grow(first)
-            groups[members[-1]] = _group([tape.ops[n] for n in members], cutter.outputs(members), translations)
+            ops = [tape.ops[n] for n in cutter.with_prologues(members)]
+            groups[members[-1]] = _group(ops, cutter.outputs(members), translations)
     return [group for _, group in sorted(groups.items())]
 
 
@@ -60,11 +62,18 @@ def _group(ops: list[Op], outputs: list[Ref], translations: Translations) -> Gro
 
 class _Cutter:
     def __init__(self, ops: list[Op]) -> None:
-        self.ops, self.taken = ops, set[int]()
+        self._prologues = {op.results[0].value: n for n, op in enumerate(ops) if op.is_prologue}
+        self.ops, self.taken = ops, set(self._prologues.values())
         self.readers: dict[Value, set[int]] = defaultdict(set)
         for position, op in enumerate(ops):
             for ref in op.reads:
                 self.readers[ref.value].add(position)
+
+    def with_prologues(self, members: list[int]) -> list[int]:
+        found = list(members)
+        for n in found:
+            found += {self._prologues[ref.value] for ref in self.ops[n].reads if ref.value in self._prologues}
+        return sorted(found)
 
     def outputs(self, members: list[int]) -> list[Ref]:
         results = [ref for n in members for ref in self.ops[n].results]
@@ -76,7 +85,7 @@ class _Cutter:
         while not self.ops[first].reason and len(members) < _MOST_OPS:
             inside = [self.ops[n] for n in members]
             readers = {n for op in inside for ref in op.results for n in self.readers[ref.value]}.difference(members)
-            if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside):
+            if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside, self._prologues):
                 break
             if any(op.overwritten for op in self.ops[members[-1] : n]):
                 break
@@ -87,7 +96,8 @@ class _Cutter:
         return members[:best]
 
 
-def _joins(op: Op, inside: list[Op]) -> bool:
+def _joins(op: Op, inside: list[Op], expanded: Container[Value]) -> bool:
+    """`expanded` are the results of prologues."""
     if op.reason or op.overwritten:
         return False
     if inside[0].kind not in _HEAVY:
@@ -98,7 +108,9 @@ def _joins(op: Op, inside: list[Op]) -> bool:
         return all(ref == made[ref.value].in_memory_order() for ref in own)
     # Attention that is written out: a product of two activations, a softmax along its rows, and a second product.
     others = [member for member in inside[1:] if member.kind is not Kind.POINTWISE]
-    if inside[0].kind is not Kind.PRODUCT or any(ref.value.is_constant for ref in inside[0].reads):
+    if inside[0].kind is not Kind.PRODUCT or any(
+        ref.value.is_constant or ref.value in expanded for ref in inside[0].reads
+    ):
         return False
     if not others:
         return op.name in ("softmax", "_softmax") and op.args[1] in (-1, len(own[0].shape) - 1)

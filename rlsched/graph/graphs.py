@@ -42,6 +42,7 @@ class Graph:
 
     def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
         self.module, self._arity = module, len(examples)
+        self.packs_int4 = True  # until a weight has outgrown four bits
         nodes = module.graph.find_nodes(op="placeholder")
         # Where each wrapped tensor is: the position of its wrapper, and an attribute of that.
         self._wrapped: list[tuple[int, str]] = []
@@ -88,7 +89,7 @@ class Graph:
 
     def tape(self, arguments: Sequence[Any]) -> Tape | str:
         """At these arguments' sizes, or else the reason that it has none. Nothing is computed or changed."""
-        capture, numbers = Capture(len(arguments)), {n: arguments[n].item() for n in self.numbers}
+        capture, numbers = Capture(len(arguments), self.packs_int4), {n: arguments[n].item() for n in self.numbers}
         tape, given = capture.tape, list(arguments)
         wrapped = [n for n in self._tensors if n >= self._arity]
         if len({id(arguments[n]) for n in wrapped}) < len(wrapped):
@@ -115,8 +116,6 @@ class Graph:
         return tape
 
     def _refusal(self, examples: Sequence[Any], numbers: set[torch.fx.Node]) -> str | None:
-        if internals.is_autocasting():
-            return "autocast is on, and kernels compute in float32; turn it off"
         are_plain = all(is_plain(examples[n]) and not examples[n].is_meta for n in self._tensors)
         if not (are_plain and all(isinstance(examples[n], int | torch.SymInt) for n in self._scalars)):
             return "an input is not a plain strided tensor"

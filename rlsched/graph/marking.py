@@ -9,11 +9,12 @@ from rlsched.errors import Error
 from rlsched.frontend import aten
 from rlsched.frontend.tape import Kind, Nested, Op, Ref, Tape, Value, dense_strides
 from rlsched.graph.in_place import write_in_place
+from rlsched.graph.prologues import prologues
 from rlsched.graph.translation import Translations
-from rlsched.ir.expr import Call, Load
+from rlsched.ir.expr import Call, Load, narrowest
 from rlsched.ir.stage import Stage
 
-UNSUPPORTED_DTYPE = "kernels compute in float32, not "
+UNSUPPORTED_DTYPE = "kernels do not take "
 _COPIES = ("clone", "_to_copy")
 
 
@@ -24,9 +25,14 @@ def mark(tape: Tape, device: torch.device, translations: Translations) -> None:
         tape.inputs[position].escapes = True
     tape.ops = [simple for op in _live(tape.ops) for simple in _simplified(op)]
     write_in_place(tape, _constants(tape))
-    ops, constants, tape.ops = tape.ops, _constants(tape), []
+    constants = _constants(tape)
+    for reader, chain in prologues(tape, constants):
+        if not any(_classify(op, device, translations) for op in (reader, *chain)):
+            for op in chain:
+                op.is_prologue = True
+    ops, tape.ops = tape.ops, []
     for op in ops:
-        if op.results and op.results[0].value in constants:
+        if op.results and op.results[0].value in constants and not op.is_prologue:
             for ref in op.results:
                 ref.value.is_constant = True
             tape.folds.append(op)
@@ -88,9 +94,9 @@ def _simplified(op: Op) -> Iterator[Op]:
         yield op
     elif op.name in _COPIES and (x := op.args[0]).value.device == out.value.device:
         yield Op("copy", torch.ops.aten._to_copy.default, [x], {"dtype": out.value.dtype}, [out])
-    elif op.name == "batch_norm" and not op.args[5] and {ref.value.dtype for ref in op.reads} == {torch.float32}:
+    elif op.name == "batch_norm" and not op.args[5] and {ref.value.dtype for ref in op.reads} <= {*aten.DTYPES}:
         x, weight, bias, mean, variance, _, _, eps, _ = op.args
-        factors = [Ref(Value(x.value.dtype, x.value.device, x.shape[1]), x.shape[1:2], (1,)) for _ in range(2)]
+        factors = [Ref(Value(torch.float32, x.value.device, x.shape[1]), x.shape[1:2], (1,)) for _ in range(2)]
         yield Op("batch_norm's factors", _scale_and_shift, [weight, bias, mean, variance, eps], {}, [*factors])
         ones = (1,) * (len(x.shape) - 2)
         scale, shift = (replace(ref, shape=ref.shape + ones, strides=(1, *ones)) for ref in factors)
@@ -102,7 +108,7 @@ def _simplified(op: Op) -> Iterator[Op]:
 def _scale_and_shift(
     weight: torch.Tensor | None, bias: torch.Tensor | None, mean: torch.Tensor, variance: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    scale = (variance.float() + eps).rsqrt() * (1 if weight is None else weight)
     return scale, (0 if bias is None else bias) - mean * scale
 
 
@@ -114,7 +120,7 @@ def _classify(op: Op, device: torch.device, translations: Translations) -> str |
     if not op.is_pure:
         return "it is random" if op.function.namespace == "aten" else "it is not one of PyTorch's own operators"
     for dtype in (ref.value.dtype for ref in refs):
-        if dtype != torch.float32 and (dtype.is_floating_point or dtype.is_complex):
+        if dtype not in aten.DTYPES and (dtype.is_floating_point or dtype.is_complex):
             return UNSUPPORTED_DTYPE + str(dtype).removeprefix("torch.")
     if any(ref.value.device != device for ref in refs):
         return f"it is not all on {device}"
@@ -140,4 +146,4 @@ def _is_product(stage: Stage) -> bool:
     value = stage.values[0]
     if not (stage.reducer and isinstance(value, Call) and value.op == "mul"):
         return False
-    return all(isinstance(side, Load) for side in value.args) and value.args[0].vars != value.args[1].vars
+    return all(isinstance(narrowest(side), Load) for side in value.args) and value.args[0].vars != value.args[1].vars

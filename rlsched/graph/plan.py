@@ -99,7 +99,8 @@ class Plan:
         forks.follow_torch()
         inputs = [*arguments, *self._tape.captured]
         tensors = dict(zip(self._tape.inputs.values(), map(inputs.__getitem__, self._tape.inputs), strict=True))
-        with torch.no_grad(), torch_stream(str(self._target)) if self._on_gpu else contextlib.nullcontext():
+        stream = torch_stream(str(self._target)) if self._on_gpu else contextlib.nullcontext()
+        with torch.no_grad(), internals.without_autocast(), stream:  # The tape has autocast's casts.
             if self._on_gpu and cuda.is_capturing():  # The folds become part of the graph, so replays see new weights.
                 binding = self._bindings.made(tensors, self._link)
             else:

@@ -25,7 +25,7 @@ def run_ops(ops: Sequence[Op], tensors: Tensors, needed: Collection[Ref]) -> Non
 
 
 def _fits(ref: Ref, result: torch.Tensor) -> bool:
-    return ref.has_strides(result.stride()) and not result.storage_offset()
+    return ref.has_strides(result.stride()) and not result.storage_offset() and result.dtype == ref.value.dtype
 
 
 def empty(ref: Ref) -> torch.Tensor:

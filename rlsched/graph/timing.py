@@ -10,7 +10,7 @@ import torch
 from rlsched import backends
 from rlsched.backends.artifact import Artifact
 from rlsched.errors import BAD_INDEX
-from rlsched.frontend.internals import keep_gpu_busy
+from rlsched.frontend.internals import keep_gpu_busy, without_autocast
 from rlsched.frontend.tape import Value
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, run_ops
@@ -50,7 +50,7 @@ def time_beside_pytorch(
         reads = {value: tensors[value] for value in group.reads}
         return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
 
-    with torch.no_grad(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
+    with torch.no_grad(), without_autocast(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
         ways = {group: both_ways(group) for group in kernels if not (on_gpu and group.flags)}
         ways = {group: pair for group, pair in ways.items() if not group.flags or _succeeds(pair[0])}
         pairs = list(ways.values())

@@ -12,6 +12,7 @@ from rlsched.frontend.tape import Kind, Op, Ref, Value, dense_strides, span
 from rlsched.frontend.translation import Translator
 from rlsched.ir.workload import Workload
 from rlsched.ops.builder import View
+from rlsched.ops.elementwise import convert
 from rlsched.ops.memory_order import MemoryOrderBuilder, strided
 
 _ALIGNMENT = 16  # bytes, as a GPU's vector loads assume of each input
@@ -39,7 +40,7 @@ class Translations:
 
         def described(ref: Ref) -> tuple[Any, ...]:
             value, number = ref.value, numbers.setdefault(ref.value, len(numbers))
-            return number, value.dtype, value.size, value.is_constant, ref.shape, ref.strides, ref.offset
+            return number, value.dtype, value.size, value.is_constant, value.is_int4, ref.shape, ref.strides, ref.offset
 
         calls = [
             (op.name, op.function, op.kind, op.overwritten, op.arguments.filled(list(map(described, op.reads))))
@@ -69,19 +70,25 @@ def _translate(ops: Sequence[Op], outputs: Sequence[Ref]) -> Translation:
             raise Error("one of its results has no kernel")
         if (value, start, shape) not in inputs:
             dtype = aten.dtype_name(value.dtype, "an input")
-            inputs[value, start, shape] = builder.input(*shape, dtype=dtype, constant=value.is_constant)
+            inputs[value, start, shape] = builder.input(
+                *shape, dtype=dtype, constant=value.is_constant, is_int4=value.is_int4 and value.is_constant
+            )
         return strided(inputs[value, start, shape], ref.shape, ref.strides, ref.offset - start)
+
+    def stored(ref: Ref) -> View:
+        return convert(translator.memories.get(ref.value) or read_input(ref), aten.dtype_name(ref.value.dtype))
 
     translator = Translator(builder, read_input)
     for op in ops:
         first = (op.results or op.reads)[0]
         builder.order = {Kind.OTHER: None, Kind.CONVOLUTION: first.order}.get(op.kind, range(len(first.shape)))
         translator.bind(op, translator.apply(op))
-    name = "+".join(dict.fromkeys(op.name.strip("_") for op in ops))
-    operands = ops[0].reads or ops[0].results
+    name = "+".join(dict.fromkeys(op.name.strip("_") for op in ops if not op.is_prologue))
+    lead = next((op for op in ops if not op.is_prologue), ops[0])
+    operands, builder.order = lead.reads or lead.results, None
     widest = [ref for ref in operands if len(ref.shape) == max(len(other.shape) for other in operands)]
     shapes = " ".join("x".join(map(str, ref.shape)) or "1" for ref in widest[:2])
-    views, flags = [translator.memories.get(ref.value) or read_input(ref) for ref in outputs], builder.flags()
+    views, flags = list(map(stored, outputs)), builder.flags()
     workload, device = builder.workload([*views, *flags.values()], f"{name} {shapes}"), operands[0].value.device
     places, values = [(value, start) for value, start, _ in inputs], [value for value, _, _ in inputs]
     if any(values.count(values[position]) > 1 for position in workload.updates.values()):

@@ -1,6 +1,6 @@
 """Rewrites that every code generator applies, so that a machine's arithmetic gives what the IR defines."""
 
-from rlsched.ir.expr import Call, Const, Expr, call, select
+from rlsched.ir.expr import Call, Const, Expr, call, cast, select
 
 
 def guarded_division(division: Call) -> Expr:
@@ -19,3 +19,9 @@ def with_rounded_terms(exponential: Call) -> Expr | None:
         case [Call(op="add", args=(a, b))]:
             return call("exp", a - (-b))
     return None
+
+
+def ungrouped(point: Call) -> Expr:
+    """One point of a `grouped` sum, where the schedule does not add a group's terms first."""
+    term, scale, offset = point.args
+    return cast(term, "float32") * scale + offset

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlsched.errors import Error
-from rlsched.ir.expr import DTYPE_BYTES, INDEX, Expr, Load, Operand, affine, all_of, as_expr
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import INDEX, Expr, Load, Operand, affine, all_of, as_expr
 from rlsched.ir.interned import Interned
 
 GLOBAL = "global"  # visible to every thread
@@ -73,8 +74,12 @@ class Buffer(Interned):
         return layout_elements(self.layout)
 
     @property
+    def itemsize(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @property
     def nbytes(self) -> int:
-        return self.elements * DTYPE_BYTES[self.dtype]
+        return self.elements * self.itemsize
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
         parts = []

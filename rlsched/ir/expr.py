@@ -14,17 +14,18 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rlsched.errors import Error
+from rlsched.ir.dtypes import DTYPES, holds, is_float, is_narrow, whole_numbers, wide
 from rlsched.ir.interned import Interned
 from rlsched.ir.syntax import Operators
 
 if TYPE_CHECKING:
     from rlsched.ir.buffer import Buffer
 
-INDEX = "index"
-# In promotion order. An index is a 64-bit integer that depends on loop variables, and on values only by `lookup`.
-DTYPE_BYTES = {"bool": 1, INDEX: 8, "int32": 4, "int64": 8, "float16": 2, "float32": 4, "float64": 8}
-_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BYTES)}
+INDEX = "index"  # a 64-bit integer that depends on loop variables, and on values only by `lookup`
+_RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 
 FLOAT_FUNCTIONS = ("exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "floor")
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -32,7 +33,7 @@ ARITY = {
     **dict.fromkeys((*FLOAT_FUNCTIONS, "neg", "abs", "not", "cast", "bitcast"), 1),
     **dict.fromkeys((*COMPARISONS, "add", "sub", "mul", "div", "pow", "min", "max", "floordiv", "mod", "and", "or"), 2),
     **dict.fromkeys(("truncdiv", "fmod", "lookup"), 2),
-    "select": 3,
+    **dict.fromkeys(("select", "grouped"), 3),
 }
 # Set while a user's function defines an element, where `==` must build a comparison. Elsewhere `==` compares nodes.
 WRITING = ContextVar("writing", default=False)
@@ -165,14 +166,13 @@ class Load(Expr):
         self._describe(buffer.dtype, (*indices, mask))
 
 
-def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
-
-
 def const(value: int | float | bool, dtype: str = INDEX) -> Const:
     if is_float(dtype):
+        if is_narrow(dtype):
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value).astype(dtype))
         return Const(repr(float(value)), dtype)
-    if dtype != "bool" and not -(limit := 2**31 if dtype == "int32" else 2**63) <= value < limit:
+    if dtype != "bool" and not (limits := whole_numbers(dtype))[0] <= value < limits[1] + 1:
         raise Error(f"the number {value} does not fit {dtype}; use a smaller one, or convert to a wider dtype")
     return Const(str(int(bool(value) if dtype == "bool" else value)), dtype)
 
@@ -189,14 +189,33 @@ def as_expr(value: Operand) -> Expr:
     return const(value, "bool" if isinstance(value, bool) else INDEX if is_whole else "float32")
 
 
+def narrowest(value: Expr) -> Expr:
+    """The narrow value that this one is an exact cast of, or else itself."""
+    if not (isinstance(value, Call) and value.op == "cast"):
+        return value
+    source = narrowest(value.args[0])
+    return source if is_narrow(source.dtype) and holds(value.dtype, source.dtype) else value
+
+
 def cast(value: Operand, dtype: str) -> Expr:
+    """A cast to or from a narrow dtype goes by way of its wide one."""
     if not isinstance(value, Expr):
         return const(value, dtype)
-    if value.dtype == dtype:
+    if value.dtype == dtype or (value := narrowest(value)).dtype == dtype:
         return value
-    if isinstance(value, Const) and not is_float(value.dtype):
+    if isinstance(value, Const) and (not is_float(value.dtype) or (is_narrow(value.dtype) and is_float(dtype))):
         return const(value.value, dtype)
-    return Call("cast", (value,), dtype)
+    for step in (wide(value.dtype), wide(dtype), dtype):
+        value = value if value.dtype == step else Call("cast", (value,), step)
+    return value
+
+
+def grouped(term: Expr, scale: Operand, offset: Operand) -> Expr:
+    """`term * scale + offset` in float32, as the value of a sum.
+
+    A *group* is the points of the sum that share a scale and an offset. Its terms may be added first.
+    """
+    return Call("grouped", (term, cast(scale, "float32"), cast(offset, "float32")), "float32")
 
 
 def _common_dtype(operands: Iterable[Operand]) -> str:
@@ -205,7 +224,7 @@ def _common_dtype(operands: Iterable[Operand]) -> str:
     for operand in operands:
         if isinstance(operand, Expr):
             has_bool = has_bool or operand.dtype == "bool"
-            dtype = max(dtype, operand.dtype, key=_RANK.__getitem__)
+            dtype = max(dtype, wide(operand.dtype), key=_RANK.__getitem__)
         else:
             number = max(number, as_expr(operand).dtype, key=_RANK.__getitem__)
     dtype = dtype if is_float(dtype) else max(dtype, number, key=_RANK.__getitem__)
@@ -215,6 +234,8 @@ def _common_dtype(operands: Iterable[Operand]) -> str:
 def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     dtype = _common_dtype((if_true, if_false))
     dtype = "int64" if dtype == INDEX else dtype
+    own, *others = {side.dtype for side in (if_true, if_false) if isinstance(side, Expr)} or [dtype]
+    dtype = own if wide(own) == dtype and not others else dtype
     test, a, b = cast(condition, "bool"), cast(if_true, dtype), cast(if_false, dtype)
     return a if test is TRUE or a is b else b if test is FALSE else Call("select", (test, a, b), dtype)
 
@@ -245,7 +266,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def call(op: str, *operands: Operand) -> Expr:
     """Apply `op` after promoting the operands to one dtype."""
-    if ARITY.get(op) != len(operands) or op in ("cast", "bitcast", "lookup"):
+    if ARITY.get(op) != len(operands) or op in ("cast", "bitcast", "lookup", "grouped"):
         raise Error(f"there is no operation {op!r} of {len(operands)} operands; choose from: {', '.join(ARITY)}")
     if op == "select":
         return select(*operands)

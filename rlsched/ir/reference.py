@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from rlsched.errors import Error
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, is_float, terms_of
+from rlsched.ir.dtypes import is_float, is_narrow
+from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, narrowest, terms_of
 from rlsched.ir.stage import REDUCERS, Reducer, Stage
 from rlsched.ir.workload import Workload
 
@@ -40,13 +41,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
     "lookup": lambda value, size: np.clip(value, 0, size - 1),
+    "grouped": lambda term, scale, offset: term * scale + offset,
 }  # fmt: skip
 
 Window = dict[Var, range]
+Change = Callable[[np.ndarray], np.ndarray]
 
 
-def evaluate(workload: Workload, inputs: Sequence[Any], rounded: bool = False) -> list[np.ndarray]:
-    """The workload's outputs, with every float computed in float64. With `rounded`, they end in their own dtypes."""
+def evaluate(
+    workload: Workload, inputs: Sequence[Any], rounded: bool = False, disturb: Change | None = None
+) -> list[np.ndarray]:
+    """The workload's outputs, with every float computed in float64. With `rounded`, they end in their own dtypes.
+
+    A cast to a narrow float rounds. `disturb` may change each stage's floats, and each value before such a cast.
+    """
     # Inputs are widened piece by piece as they are read, and an intermediate is dropped after its last reader.
     arrays = {buffer: np.asarray(x) for buffer, x in zip(workload.inputs, inputs, strict=True)}
     if any(array.shape != buffer.shape for buffer, array in arrays.items()):
@@ -56,7 +64,8 @@ def evaluate(workload: Workload, inputs: Sequence[Any], rounded: bool = False) -
     with np.errstate(all="ignore"):
         for stage in workload.stages:
             dtypes = [b.dtype if b in winner and not stage.reducer else _wide(b.dtype) for b in stage.outputs]
-            results = [_scatter(stage, arrays)] if stage.into else _run_stage(stage, arrays, dtypes)
+            results = [_scatter(stage, arrays)] if stage.into else _run_stage(stage, arrays, dtypes, disturb)
+            results = [disturb(own) if disturb and own.dtype == np.float64 else own for own in results]
             arrays.update(zip(stage.outputs, results, strict=True))
             for buffer in stage.inputs:
                 if last_reader[buffer] is stage and buffer not in workload.outputs:
@@ -68,18 +77,23 @@ def _wide(dtype: str) -> Any:
     return np.float64 if is_float(dtype) else np.int64 if dtype == "index" else np.dtype(dtype)
 
 
-def _run_stage(stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[Any]) -> list[np.ndarray]:
+def _run_stage(
+    stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[Any], disturb: Change | None
+) -> list[np.ndarray]:
     axes, rank = stage.axes + stage.reduce_axes, len(stage.axes)
     start = [value.value for value in stage.reducer.identity] if stage.reducer else [0]
     results = [np.full(stage.outputs[0].shape, value, dtype) for value, dtype in zip(start, dtypes, strict=True)]
-    factors = _factors(stage)
+    products = _products(stage)
+    factors = [factor for own in products for factor in own]
     temporaries = [factor.vars for factor in factors] + [frozenset(stage.axes)] if factors else [frozenset(axes)]
     for window in _windows(axes, temporaries, _CHUNK if factors else min(_CHUNK, _SMALL_CHUNK)):
         shape = [len(window[axis]) for axis in axes]
         place: Any = (*(slice(window[axis].start, window[axis].stop) for axis in stage.axes), ...)
-        value_of = _Values(window, arrays).of
-        if factors:
-            results[0][place] += _contract([value_of(factor) for factor in factors], shape, rank)
+        value_of = _Values(window, arrays, (), disturb).of
+        for own in products:
+            total = _contract([np.asarray(value_of(factor), np.float64) for factor in own], shape, rank)
+            results[0][place] += total if is_float(stage.values[0].dtype) else total.astype(np.int64).astype(dtypes[0])
+        if products:
             continue
         values = [np.broadcast_to(value_of(value), shape) for value in stage.values]
         if stage.reducer:
@@ -105,11 +119,18 @@ def _scatter(stage: Stage, arrays: dict[Buffer, np.ndarray]) -> np.ndarray:
     return result
 
 
-def _factors(stage: Stage) -> list[Expr]:
-    """The two sides of a sum of products, which einsum contracts without building every product."""
-    value = stage.values[0]
-    is_product = isinstance(value, Call) and value.op == "mul" and is_float(value.dtype)
-    return list(value.fields[1]) if is_product and stage.reducer == REDUCERS["sum"](value.dtype) else []
+def _products(stage: Stage) -> list[list[Expr]]:
+    """The factors of each product that a stage sums, which einsum contracts without building every product."""
+
+    def factors(value: Expr) -> list[Expr]:
+        return list(value.args) if isinstance(value, Call) and value.op == "mul" else [value]
+
+    value, term = stage.values[0], factors(stage.term)
+    # A window's sum of products of narrow integers is exact in float64.
+    is_exact = is_float(stage.term.dtype) or all(is_narrow(narrowest(own).dtype) for own in term)
+    if len(term) < 2 or not is_exact or stage.reducer != REDUCERS["sum"](value.dtype):
+        return []
+    return [[*term, value.fields[1][1]], factors(value.fields[1][2])] if stage.group else [term]
 
 
 def _contract(factors: list[np.ndarray], shape: list[int], rank: int) -> np.ndarray:
@@ -153,8 +174,14 @@ class _Values:
     Each result has one dimension for each axis of the window, of size 1 where it does not depend on that axis.
     """
 
-    def __init__(self, window: Window, arrays: dict[Buffer, np.ndarray], holes: Sequence[np.ndarray] = ()) -> None:
-        self._window, self._arrays, self._holes = window, arrays, holes
+    def __init__(
+        self,
+        window: Window,
+        arrays: dict[Buffer, np.ndarray],
+        holes: Sequence[np.ndarray] = (),
+        disturb: Change | None = None,
+    ) -> None:
+        self._window, self._arrays, self._holes, self._disturb = window, arrays, holes, disturb
         self._known: dict[Expr, Any] = {}
 
     def of(self, expr: Expr) -> Any:
@@ -176,7 +203,10 @@ class _Values:
             case Load():
                 return np.asarray(self._load(expr), _wide(expr.dtype), order="C")
             case Call() if expr.op == "cast":
-                return np.asarray(self.of(expr.args[0])).astype(_wide(expr.dtype))
+                value = np.asarray(self.of(expr.args[0]))
+                if is_float(expr.dtype) and is_narrow(expr.dtype):
+                    value = np.asarray(self._disturb(value) if self._disturb else value, np.float32).astype(expr.dtype)
+                return value.astype(_wide(expr.dtype))
             case Call():
                 return _FUNCTIONS[expr.op](*map(self.of, expr.args))
         raise TypeError(expr)

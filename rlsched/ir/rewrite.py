@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlsched.ir.buffer import REGISTER
-from rlsched.ir.expr import FALSE, INDEX, TRUE, Affine, Call, Expr, Hole, Load, Var, affine, call, const
+from rlsched.ir.expr import FALSE, INDEX, TRUE, Affine, Call, Expr, Hole, Load, Var, affine, call, cast, const
 
 
 def children(expr: Expr) -> Sequence[Expr]:
@@ -56,6 +56,8 @@ def _rebuild(expr: Expr, visit: Callable[[Expr], Expr]) -> Expr:
         args = tuple(map(visit, expr.args))
         if all(map(operator.is_, args, expr.args)):
             return expr
+        if expr.op == "cast" and isinstance(args[0], Call):
+            return cast(args[0], expr.dtype)
         # Only index arithmetic and logic simplify, and the operands' dtypes already agree.
         simplifies = args[0].dtype in (INDEX, "bool") and expr.op != "cast"
         return call(expr.op, *args) if simplifies else Call(expr.op, args, expr.dtype)

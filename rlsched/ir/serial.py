@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlsched.ir.buffer import GLOBAL, Buffer, Digit
-from rlsched.ir.expr import ARITY, DTYPE_BYTES, Affine, Call, Const, Expr, Hole, Load, Var, affine
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import ARITY, Affine, Call, Const, Expr, Hole, Load, Var, affine
 from rlsched.ir.rewrite import nodes
 from rlsched.ir.stage import SCATTERS, Into, Reducer, Stage, make_axes
 

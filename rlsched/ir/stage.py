@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import DTYPE_BYTES, TRUE, Const, Expr, Hole, Load, Var, call, const, is_float, select
+from rlsched.ir.dtypes import is_float, whole_numbers
+from rlsched.ir.expr import TRUE, Call, Const, Expr, Hole, Load, Var, call, const, select
 from rlsched.ir.interned import Interned
 from rlsched.ir.rewrite import fill, loads
 
@@ -31,8 +32,7 @@ def _extreme(dtype: str, sign: int) -> Const:
         return const(sign * math.inf, dtype)
     if dtype == "bool":
         return const(sign > 0, dtype)
-    limit = 2 ** (8 * DTYPE_BYTES[dtype] - 1)
-    return const(limit - 1 if sign > 0 else -limit, dtype)
+    return const(whole_numbers(dtype)[sign > 0], dtype)
 
 
 def _binary(op: str, identity: Const) -> Reducer:
@@ -104,6 +104,19 @@ class Stage(Interned):
     @property
     def all_axes(self) -> tuple[Var, ...]:
         return self.axes + (self.into.ordered if self.into else self.reduce_axes)
+
+    @property
+    def group(self) -> tuple[Var, ...]:
+        """Of a sum of `grouped` terms, the axes that run through one group."""
+        value = self.values[0]
+        if not (isinstance(value, Call) and value.op == "grouped" and self.reducer == REDUCERS["sum"]("float32")):
+            return ()
+        return tuple(axis for axis in self.reduce_axes if axis not in value.args[1].vars | value.args[2].vars)
+
+    @property
+    def term(self) -> Expr:
+        """What the innermost sum adds."""
+        return self.values[0].fields[1][0] if self.group else self.values[0]
 
     @property
     def target(self) -> Load:

@@ -15,7 +15,8 @@ from typing import Any
 from rlsched.errors import Error, suggest
 from rlsched.ir import serial
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import DTYPE_BYTES, FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast, lookup
+from rlsched.ir.dtypes import DTYPE_BYTES, wide
+from rlsched.ir.expr import FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast, lookup
 from rlsched.ir.printer import format_stage
 from rlsched.ir.rewrite import loads, rewrite_loads
 from rlsched.ir.stage import REDUCERS, Into, Reducer, Stage, make_axes
@@ -140,11 +141,11 @@ class Graph:
         shape = _checked(shape)
         axes, reduce_axes = make_axes(shape), make_axes(_checked(over) or (1,), reduces=True)
         elements = self._written(values, (*axes, *reduce_axes[: len(over)]))
-        dtypes = ["int64" if element.dtype == "bool" else element.dtype for element in elements]
+        dtypes = ["int64" if element.dtype == "bool" else wide(element.dtype) for element in elements]
         if not isinstance(reducer, Reducer):
             if reducer not in REDUCERS:
                 raise Error(f"unknown reducer {reducer!r}; {suggest(str(reducer), REDUCERS)}")
-            reducer = REDUCERS[reducer]("float32" if dtypes[0] == "float16" else dtypes[0])
+            reducer = REDUCERS[reducer](dtypes[0])
         if len(elements) != len(reducer.identity):
             raise Error(f"this reducer takes {len(reducer.identity)} values, not {len(elements)}")
         outputs = tuple(self._buffer(shape, dtype, f"_{n}") for n, dtype in enumerate(dtypes))

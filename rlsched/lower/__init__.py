@@ -6,13 +6,24 @@ from rlsched.errors import Error
 from rlsched.ir.collection import without_collection
 from rlsched.lower import passes as builtin
 from rlsched.lower.nests import build_nests
-from rlsched.lower.program import Allocate, For, If, Program, Statement, Store, map_expressions, map_statements, walk
+from rlsched.lower.program import (
+    Allocate,
+    For,
+    If,
+    Instruction,
+    Program,
+    Statement,
+    Store,
+    map_expressions,
+    map_statements,
+    walk,
+)
 from rlsched.schedule import Schedule
 from rlsched.schedule.state import Kind
 from rlsched.targets import Target
 
 __all__ = [
-    "Allocate", "For", "If", "Kind", "Pass", "Program", "Statement", "Store", "lower", "map_expressions",
+    "Allocate", "For", "If", "Instruction", "Kind", "Pass", "Program", "Statement", "Store", "lower", "map_expressions",
     "map_statements", "steps", "walk",
 ]  # fmt: skip
 

@@ -8,7 +8,7 @@ from rlsched.ir.stage import Stage
 from rlsched.lower.guards import pending
 from rlsched.schedule.bounds import inner_loops, reach, spans
 from rlsched.schedule.state import VECTOR, Dataflow, Loop, Nest
-from rlsched.schedule.tile import MAX_CHAIN, MAX_OUTER_CHAIN, tile_cuts, vector_width
+from rlsched.schedule.tile import MAX_CHAIN, MAX_OUTER_CHAIN, group_cut, tile_cuts, vector_width
 
 
 class Step(NamedTuple):
@@ -58,10 +58,11 @@ class Frame:
             if loop.reduces and loop.kind is not VECTOR:
                 room = max(1, room // loop.extent)
         levels: list[list[Step]] = [[]]
+        whole = [axis.name for axis in self.nest.stage.group] if group_cut(self.nest) is not None else []
         for loop in reversed(run):
             var, extent, stride = self._step(loop, loop.extent).var, loop.extent, 1
             parts: list[tuple[Var, int]] = []
-            while extent > room:
+            while extent > room and loop.axis not in whole:
                 count = -(-extent // room)
                 chunk = -(-extent // count)
                 parts.append((Var(f"{var.name}.part{len(parts)}", chunk), stride))
@@ -70,7 +71,7 @@ class Frame:
                 extent, stride, room = count, stride * chunk, MAX_OUTER_CHAIN
                 loop = Loop(*loop[:5])  # Attached stages and notes stay with the innermost part.
             levels[0].insert(0, Step(var := Var(var.name, extent), loop))
-            room //= extent
+            room = max(1, room // extent)
             self._counters[loop.name] = affine([(var, stride), *parts])
             self._guards[True].append(self._counters[loop.name] < loop.extent)
         return levels

@@ -10,6 +10,7 @@ from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Var
 from rlsched.ir.printer import format_expr
 from rlsched.ir.stage import Reducer
 from rlsched.schedule.state import SERIAL, Kind, Notes
+from rlsched.targets import Intrinsic
 
 
 class For(NamedTuple):
@@ -34,6 +35,15 @@ class Store(NamedTuple):
     place: Load
     value: Expr
     lane: Var | None = None
+
+
+class Instruction(NamedTuple):
+    """One use of an intrinsic. The accumulators and each operand are a vector, along their own one of `lanes`."""
+
+    intrinsic: Intrinsic
+    place: Load
+    operands: tuple[Expr, ...]
+    lanes: tuple[Var, ...]
 
 
 class Allocate(NamedTuple):
@@ -64,7 +74,7 @@ class AllReduce(NamedTuple):
     reducer: Reducer
 
 
-Statement = For | If | Store | Allocate | Barrier | Commit | Await | AllReduce
+Statement = For | If | Store | Instruction | Allocate | Barrier | Commit | Await | AllReduce
 Body = tuple[Statement, ...]
 
 
@@ -118,6 +128,8 @@ def expressions(body: Body) -> Iterator[Expr]:
                 yield statement.condition
             case Store():
                 yield from (statement.place, statement.value)
+            case Instruction():
+                yield from (statement.place, *statement.operands)
             case AllReduce():
                 yield from statement.places
 
@@ -143,6 +155,9 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
             case Store(place, value, lane):
                 if isinstance(changed := change(place), Load):
                     result.append(Store(changed, change(value), lane))
+            case Instruction(intrinsic, place, operands, lanes):
+                if isinstance(changed := change(place), Load):
+                    result.append(Instruction(intrinsic, changed, tuple(map(change, operands)), lanes))
             case If(condition, then, otherwise):
                 test = change(condition)
                 then = () if test is FALSE else map_expressions(then, change)
@@ -175,6 +190,8 @@ def _format(body: Body, indent: str) -> Iterator[str]:
             case Store(place, value, lane):
                 lanes = "" if lane is None else f"  # {lane.extent} lanes"
                 yield f"{indent}{format_expr(place)} = {format_expr(value)}{lanes}"
+            case Instruction(intrinsic, place, operands, _):
+                yield f"{indent}{format_expr(place)} += {intrinsic.name}({', '.join(map(format_expr, operands))})"
             case Allocate(buffer, inner):
                 yield f"{indent}{buffer.name} = {buffer.scope}{list(buffer.shape)}"
                 yield from _format(inner, indent)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from rlsched.ir.buffer import REGISTER, Buffer
+from rlsched.errors import ScheduleError
+from rlsched.ir.buffer import REGISTER, Buffer, packed_layout
 from rlsched.ir.expr import TRUE, ZERO, Expr, Load, Var, affine, all_of, cast, const, select
 from rlsched.ir.rewrite import fill, loads, masked
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, versions
+from rlsched.lower.instructions import instructions
 from rlsched.lower.program import AllReduce, Barrier, Body, For, Store, allocate, when
 from rlsched.schedule.decomposition import init_position
+from rlsched.schedule.intrinsics import matched
 from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, Kind
-from rlsched.schedule.tile import slice_buffers, vector_width
+from rlsched.schedule.tile import group_cut, slice_buffers, vector_width, why_not_resumed
 
 if TYPE_CHECKING:
     from rlsched.lower.nests import Known, NestBuilder
@@ -37,12 +41,37 @@ class Reduction:
         self.threads = [var for var, loop in frame.outer if loop.reduces and loop.kind in THREADS]
         self.passes = [var for var, loop in frame.outer if loop.reduces and loop.kind not in THREADS]
         self.init_position = init_position(frame.nest)
+        if reason := why_not_resumed(frame.nest):
+            raise ScheduleError(reason)
+        self.match = matched(frame.nest) if frame.nest.intrinsic else None
+        self.levels, self.group = self._without_group()
         # A tuple's new values all depend on the old ones, so they are set aside before any is replaced.
         self.spare = self._registers("next") if len(self.reducer.identity) > 1 else []
 
-    def _registers(self, role: str) -> list[Buffer]:
-        pairs = zip(self.stage.outputs, self.reducer.identity, strict=True)
-        return [Buffer.dense(f"{output.name}.{role}", self.shape, start.dtype, REGISTER) for output, start in pairs]
+    def _without_group(self) -> tuple[list[list[Step]], list[Step] | None]:
+        """The levels of the run, and apart from them the steps through one group, if its terms are added first."""
+        nest, (*outer, last) = self.frame.nest, self.frame.levels
+        if (cut := group_cut(nest)) is None or self.builder.target.kind != "cpu":
+            return self.frame.levels, None
+        count = len(last) - (len(nest.loops) - len(self.frame.tile) - cut)
+        return [*outer, last[:count]], last[count:]
+
+    def _registers(self, role: str, dtype: str | None = None) -> list[Buffer]:
+        packing, rank, intrinsic = (
+            [(dim, 1) for dim in range(len(self.shape))],
+            len(self.shape),
+            self.frame.nest.intrinsic,
+        )
+        if intrinsic and len(axes := intrinsic.stage.axes) > 1:  # The accumulators of each instruction are adjacent.
+            packing[-2:-2] = (rank - 2, axes[0].extent), (rank - 1, axes[1].extent)
+        layout, pairs = (
+            packed_layout(self.shape, tuple(packing)),
+            zip(self.stage.outputs, self.reducer.identity, strict=True),
+        )
+        return [
+            Buffer(f"{own.name}.{role}", tuple(self.shape), dtype or start.dtype, REGISTER, layout)
+            for own, start in pairs
+        ]
 
     def _at(self, buffers: list[Buffer], lane: Expr | None = None) -> list[Load]:
         return [Load(buffer, self.index if lane is None else (*self.index[:-1], lane), TRUE) for buffer in buffers]
@@ -126,7 +155,9 @@ class Reduction:
         places = self._at(into)
 
         def inside(reduce_guards: Guards, known: Known) -> Body:
-            if level + 1 == len(self.frame.levels):
+            if level + 1 == len(self.levels) and self.group is not None:
+                return when(all_of(reduce_guards), self._add_group(places[0], self.group, guards, known))
+            if level + 1 == len(self.levels):
                 return versions(reduce_guards, known, functools.partial(self._update, places, guards, known))
             partial = self._registers(f"acc{level + 1}")
             add = self._assign(places, self.reducer.apply(places, self._at(partial)))
@@ -134,9 +165,47 @@ class Reduction:
             return allocate(partial, body + self._each(self.held, guards, known, add))
 
         start = self._each(self.held, (), known, tuple(map(Store, places, self.reducer.identity)))
-        return start + self.builder.loops(self.frame, self.frame.levels[level], reduce_guards, known, inside)
+        body = start + self.builder.loops(self.frame, self.levels[level], reduce_guards, known, inside)
+        if self.match and len(self.match.loops) > 2 and level + 1 == len(self.levels) and self.group is None:
+            # LLVM copies a matrix register out right after its last instruction, which must not be inside the loop.
+            body += self._instructions(places[0], guards, known, adds_zero=True)
+        return body
+
+    def _add_group(self, total: Load, steps: list[Step], guards: Guards, known: Known) -> Body:
+        term, scale, offset = self.stage.values[0].fields[1]
+        (place,) = self._at(sums := self._registers("group", term.dtype))
+
+        def add_terms(_: Guards, known: Known) -> Body:
+            if self.match:
+                return self._instructions(place, guards, known)
+            return self._each(
+                self.frame.tile, guards, known, (Store(place, place + self.builder.value(self.frame, term)),)
+            )
+
+        start = self._each(self.held, (), known, (Store(place, const(0, term.dtype)),))
+        scaled = total + cast(place, "float32") * self.builder.value(self.frame, scale)
+        if offset is not const(0, "float32"):
+            scaled += self.builder.value(
+                self.frame, offset * float(math.prod(axis.extent for axis in self.stage.group))
+            )
+        finish = self._each(self.held, guards, known, (Store(total, scaled),))
+        return allocate(sums, start + self.builder.loops(self.frame, steps, (), known, add_terms) + finish)
+
+    def _instructions(self, place: Load, guards: Guards, known: Known, adds_zero: bool = False) -> Body:
+        match, tile, intrinsic = self.match, self.frame.tile, self.frame.nest.intrinsic
+        assert match and intrinsic
+        loops = {axis: tile[position - len(self.frame.nest.loops)].var for axis, position in match.loops.items()}
+
+        def inside(left: Guards, _: Known) -> Body:
+            operands = [const(0, x.dtype) if adds_zero else self.builder.value(self.frame, x) for x in match.operands]
+            return instructions(intrinsic, loops, [place, *operands], left, self.builder.target)
+
+        steps = [own for own in tile if own.var not in loops.values() and not (adds_zero and own.loop.reduces)]
+        return self.builder.loops(self.frame, steps, guards, known, inside, not adds_zero)
 
     def _update(self, places: list[Load], guards: Guards, known: Known, reduce_guards: Guards) -> Body:
+        if self.match:
+            return self._instructions(places[0], guards + reduce_guards, known)
         # A lane past the end of the reduction keeps its accumulator; a lane past the end of the output is ignored.
         lane = self.vector.var if self.vector and self.vector.loop.reduces else None
         lanes_on = all_of(guard for guard in reduce_guards if lane in guard.vars)
@@ -164,6 +233,8 @@ class Reduction:
         results = self.builder.results(self.frame)
         each: Callable[[Body], Body] = functools.partial(self._each, self.spatial, guards, known)
         body: Body = ()
+        if self.stage.epilogue is not None and results[0].dtype != places[0].dtype:
+            return each((Store(results[0], fill(self.builder.value(self.frame, self.stage.epilogue), places)),))
         if self.passes or self.init_position is not None:
             earlier = [cast(result, place.dtype) for result, place in zip(results, places, strict=True)]
             resumed = affine([(var, 1) for var in self.passes]) > 0 if self.init_position is None else TRUE

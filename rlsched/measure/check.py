@@ -1,73 +1,25 @@
 """Checking a kernel: test inputs, the reference result, and poisoned outputs that reveal missing writes."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import COMPARISONS, Call, is_float
+from rlsched.ir.dtypes import is_float, is_integer, is_narrow, whole_numbers
+from rlsched.ir.expr import COMPARISONS, Call, Load
 from rlsched.ir.reference import evaluate
 from rlsched.ir.rewrite import loads, nodes
+from rlsched.ir.stage import Stage
 from rlsched.ir.workload import Workload
+from rlsched.measure.comparison import mismatch, scale_of
 
-TOLERANCE = 1e-4  # of an element's own size, or of its tensor's scale if that is larger
-_OUTLIER = 32  # A magnitude more than this many times the upper quartile is an outlier.
-_PIECE = 1 << 20  # elements compared at once, which bounds the temporaries
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
+_DISTURBANCE = 2e-5  # of a value: well above float32's rounding, and far below a narrow type's
 _JUMPS = (*COMPARISONS, "floor", "fmod")
-
-
-def scale_of(expected: np.ndarray) -> float:
-    """The largest ordinary magnitude in a tensor. An element that cancels to nearly zero keeps errors of that order.
-
-    Outliers above 1 do not count. Those up to 1 do, as a sharp softmax has few values that are not tiny.
-    """
-    # A histogram of the magnitudes, by their exponent and first seven bits. It leaves out zero, infinity and NaN.
-    counts, flat = np.zeros(1 << 15, np.int64), expected.reshape(-1)
-    for start in range(0, flat.size, _PIECE):
-        with np.errstate(over="ignore"):
-            bits = np.abs(flat[start : start + _PIECE].astype(np.float32, copy=False)).view(np.int32)
-        counts += np.bincount(bits >> 16, minlength=counts.size)
-    bins = np.flatnonzero(counts).astype(np.int32)
-    sizes = (bins << 16).view(np.float32)
-    counted = (sizes > 0) & (sizes < np.inf)
-    sizes, counts = sizes[counted].astype(float), counts[bins[counted]]
-    if not sizes.size:
-        return float(np.finfo(np.float32).tiny)
-    # A value that fills much of the tensor, as a mask's does, counts once.
-    ranks = np.cumsum(np.where(counts * 100 > counts.sum(), 1, counts))
-    quartile = sizes[np.searchsorted(ranks, (ranks[-1] - 1) * 3 // 4, "right")]
-    return float(sizes[sizes <= max(_OUTLIER * quartile, 1)][-1])
-
-
-def mismatch(actual: Any, expected: Any, scale: float | None = None) -> str | None:
-    """Describes the first wrong element, as "[1, 2] is 3.0, and should be 4.0". None if all are right.
-
-    The arrays have one shape. NaN, infinities, integers and booleans must match exactly. CuPy arrays need `scale`,
-    which is otherwise `scale_of(expected)`.
-    """
-    is_rounded = expected.dtype.kind == "f"
-    if is_rounded and scale is None:
-        scale = scale_of(expected)
-    ours, theirs = actual.reshape(-1), expected.reshape(-1)
-    for start in range(0, theirs.size, _PIECE):
-        a, b = ours[start : start + _PIECE], theirs[start : start + _PIECE]
-        with np.errstate(all="ignore"):
-            # Nearly always every error is within the smallest tolerance, which is much quicker to see.
-            if is_rounded and scale and max((error := a - b).max(), -error.min()) <= TOLERANCE * scale:
-                continue
-            right = a == b
-            if is_rounded:
-                # Compare a quotient, so that an infinite reference value does not give an infinite tolerance.
-                right |= abs(a - b) / abs(b).clip(scale, None) <= TOLERANCE
-                right |= (a != a) & (b != b)
-        if not right.all():
-            at = start + int(right.argmin())
-            return f"{[int(i) for i in np.unravel_index(at, expected.shape)]} is {ours[at]}, and should be {theirs[at]}"
-    return None
 
 
 def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray]:
@@ -83,6 +35,12 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
         if buffer in tables:
             most = min(tables[buffer], 16) if has_angles else tables[buffer]
             arrays.append(np.asarray(random.integers(most, size=buffer.shape), buffer.dtype))
+            continue
+        if is_narrow(buffer.dtype) and is_integer(buffer.dtype):  # Only the ends of the range show saturation.
+            low, high = whole_numbers(buffer.dtype)
+            arrays.append(
+                np.asarray(random.integers(1 if positive else low, high + 1, buffer.shape, np.int16), buffer.dtype)
+            )
             continue
         # In place, as the arrays may be huge.
         values = np.asarray(random.standard_normal(buffer.shape, np.float32))
@@ -113,35 +71,82 @@ def _table_sizes(workload: Workload) -> dict[Buffer, int]:
     return sizes
 
 
-def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:
+class Answer(NamedTuple):
+    """An output's reference values, and how far the direction of the roundings inside the workload can move them."""
+
+    values: np.ndarray
+    slack: Any = 0
+
+
+def answers_for(workload: Workload, inputs: Sequence[np.ndarray]) -> list[Answer]:
+    """Near a tie, float32 and float64 may round a value to different narrow ones. Disturbing it shows the effect."""
+    if not any(_rounds_inside(workload, stage) for stage in workload.stages):
+        return list(map(Answer, evaluate(workload, inputs, rounded=True)))
+    up, down = (
+        evaluate(workload, inputs, True, functools.partial(_disturbed, np.random.default_rng(0), size))
+        for size in (_DISTURBANCE, -_DISTURBANCE)
+    )
+    return list(map(_between, up, down))
+
+
+def _between(up: np.ndarray, down: np.ndarray) -> Answer:
+    """Roundings may cancel in one element, so the widest gap holds for all. Not for truth values and positions."""
+    if up.dtype.name in ("bool", "int64"):
+        return Answer(up, np.where(up == down, 0, np.inf))
+    with np.errstate(invalid="ignore"):
+        gaps = np.asarray(abs(up.astype(float) - down.astype(float)))
+    return Answer(up, 2 * float(gaps.max(where=gaps < np.inf, initial=0)))
+
+
+def _rounds_inside(workload: Workload, stage: Stage) -> bool:
+    """Whether it casts a computed float to a narrow type, other than as the last step of an output of floats."""
+    casts = [own for own in nodes(stage.values) if isinstance(own, Call) and own.op == "cast" and is_narrow(own.dtype)]
+    if is_float((output := stage.outputs[0]).dtype) and not any(output in own.inputs for own in workload.stages):
+        casts = [own for own in casts if own is not stage.values[0]]
+    floats = [own for own in nodes(cast.args[0] for cast in casts) if is_float(own.dtype)]
+    return any(own.buffer not in workload.inputs if isinstance(own, Load) else _computes(own) for own in floats)
+
+
+def _computes(node: Any) -> bool:
+    return isinstance(node, Call) and node.op not in ("cast", "select")
+
+
+def _disturbed(random: np.random.Generator, size: float, values: np.ndarray) -> np.ndarray:
+    """Except those that float32 holds, such as whole numbers, which a kernel gets exactly."""
+    moved = values * (1 + size * random.uniform(-1, 1, values.shape))
+    return np.where(values.astype(np.float32) == values, values, moved)
+
+
+def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[Answer]]:
     inputs = random_inputs(workload)
-    answers = evaluate(workload, inputs, rounded=True)
-    if not all((answer < np.inf).all() for answer in answers):
+    answers = answers_for(workload, inputs)
+    if not all((answer.values < np.inf).all() for answer in answers if is_float(answer.values.dtype.name)):
         # Retry with positive inputs: NaN from a root or logarithm would hide mistakes. The -inf of a mask hides none.
         del inputs, answers
         inputs = random_inputs(workload, positive=True)
-        answers = evaluate(workload, inputs, rounded=True)
+        answers = answers_for(workload, inputs)
     return inputs, answers
 
 
 class Bench:
     """One workload's arrays on the device. `xp` is NumPy or CuPy."""
 
-    def __init__(
-        self, workload: Workload, inputs: Sequence[np.ndarray], answers: Sequence[np.ndarray], xp: Any
-    ) -> None:
+    def __init__(self, workload: Workload, inputs: Sequence[np.ndarray], answers: Sequence[Answer], xp: Any) -> None:
         self._xp, self._workload = xp, workload
         self._blocks = [self._block(buffer) for buffer in workload.inputs + workload.outputs]
         arrays = [
             self._view(block, b) for block, b in zip(self._blocks, workload.inputs + workload.outputs, strict=True)
         ]
         for array, values in zip(arrays, inputs, strict=False):
-            array[...] = xp.asarray(values).view(array.dtype)
+            array[...] = xp.asarray(values.view(array.dtype))
         self._originals = [block.copy() for block in self._blocks[: len(inputs)]]
         self._outputs = arrays[len(inputs) :]
-        with np.errstate(over="ignore"):
-            answers = [a.astype(out.dtype, copy=False) for a, out in zip(answers, self._outputs, strict=True)]
-        self._answers, self._scales = list(map(xp.asarray, answers)), list(map(scale_of, answers))
+        # Narrow results are compared on the host, which has their types.
+        self._answers = [
+            own if is_narrow(buffer.dtype) else xp.asarray(own.astype(output.dtype, copy=False))
+            for (own, _), buffer, output in zip(answers, workload.outputs, self._outputs, strict=True)
+        ]
+        self._limits = [(scale_of(values), xp.asarray(slack) if np.ndim(slack) else slack) for values, slack in answers]
         self.addresses = [array.ctypes.data if xp is np else array.data.ptr for array in arrays]
         self.nbytes = 2 * sum(block.nbytes for block in self._blocks)
 
@@ -153,7 +158,7 @@ class Bench:
 
     @staticmethod
     def _view(block: Any, buffer: Buffer) -> Any:
-        dtype = "uint8" if buffer.dtype == "bool" else buffer.dtype
+        dtype = f"uint{8 * buffer.itemsize}" if buffer.dtype == "bool" or is_narrow(buffer.dtype) else buffer.dtype
         return block[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(buffer.shape)
 
     def poison(self) -> None:
@@ -177,6 +182,8 @@ class Bench:
             block, output, answer = self._blocks[inputs + n], self._outputs[n], self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
-            if wrong := mismatch(output, answer, self._scales[n]):
+            if is_narrow(buffer.dtype):
+                output = (output if self._xp is np else output.get()).view(buffer.dtype)
+            if wrong := mismatch(output, answer, *self._limits[n]):
                 return buffer.name + wrong
         return None

@@ -13,9 +13,8 @@ from rlsched import backends
 from rlsched.backends import cuda
 from rlsched.backends.artifact import Artifact
 from rlsched.errors import Error
-from rlsched.ir.reference import evaluate
 from rlsched.ir.workload import Workload
-from rlsched.measure.check import Bench, inputs_and_answers
+from rlsched.measure.check import Answer, Bench, answers_for, inputs_and_answers
 from rlsched.measure.locks import exclusive_use, one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
 from rlsched.measure.stalls import median
@@ -51,7 +50,7 @@ class RunService:
     ) -> None:
         self.target, self.allocate, self.evaluate, self.cleanup = target, allocate, evaluate, cleanup
         self.benches: dict[str, Bench] = {}
-        self.data: tuple[list[np.ndarray], list[np.ndarray]] | None = None
+        self.data: tuple[list[np.ndarray], list[Answer]] | None = None
         self.xp: Any = np
         if isinstance(target, CpuTarget):
             self.timer: CpuTimer | CudaTimer = CpuTimer(target)
@@ -90,7 +89,7 @@ class RunService:
         if (found := list(map(np.shape, given))) != shapes:
             raise Error(f"the allocate hook gave arrays of shapes {found}; it must give {shapes}")
         inputs = [np.asarray(x, buffer.dtype) for x, buffer in zip(given, workload.inputs, strict=True)]
-        self.data = inputs, evaluate(workload, inputs, rounded=True)
+        self.data = inputs, answers_for(workload, inputs)
 
     def place(self) -> None:
         """Put the prepared workload's arrays on the device."""

@@ -12,6 +12,7 @@ from rlsched.ir.expr import (
     FALSE,
     INDEX,
     LARGE_INDEX,
+    TRUE,
     ZERO,
     Call,
     Expr,
@@ -95,12 +96,13 @@ def _regroup(index: Index, shape: Sequence[int], target: Sequence[int]) -> list[
 
 
 class Recipe(NamedTuple):
-    """A stage before it is added to the graph."""
+    """A stage before it is added to the graph. If it `keeps_order`, no builder sorts its reduction axes."""
 
     reducer: str | None
     shape: tuple[int, ...]
     over: tuple[int, ...]
     values: tuple[Expr, ...]
+    keeps_order: bool = False
 
     def at(self, index: Index, inner: Index) -> tuple[Expr, ...]:
         axes = make_axes(self.shape) + make_axes(self.over, reduces=True)
@@ -137,7 +139,7 @@ def _next_split(recipe: Recipe) -> tuple[Var, int] | None:
     return None
 
 
-def _without_divisions(recipe: Recipe) -> Recipe:
+def without_divisions(recipe: Recipe) -> Recipe:
     """Split the axes that a reshape merged: `x[i // 4, i % 4]` over 12 becomes `x[i, j]` over (3, 4)."""
     best = recipe
     while max(len(recipe.shape), len(recipe.over)) < MAX_RANK and (split := _next_split(recipe)):
@@ -148,9 +150,17 @@ def _without_divisions(recipe: Recipe) -> Recipe:
 
 
 class Builder:
-    """A `Graph` whose tensors are views."""
+    """A `Graph` whose tensors are views. `dtype` is that of an input which names none.
 
-    def __init__(self) -> None:
+    If it `checks_int4`, a kernel raises when the numbers of an input that it packs in four bits do not fit them.
+    """
+
+    checks_int4 = True
+
+    def __init__(self, dtype: str = "float32") -> None:
+        self.dtype, self._int4 = dtype, set[Buffer]()
+        self.dtypes: set[str] = set()  # of the inputs and the elementwise stages
+        self._elementwise: dict[Buffer, Recipe] = {}
         self.updated: dict[int, Buffer] = {}  # by the position of each input that has been overwritten
         self._graph = GeneratedGraph()
         self._is_constant: list[bool] = []
@@ -159,17 +169,28 @@ class Builder:
         self._scatters: dict[Expr, tuple[View, Write]] = {}  # by the element of each result
         self._faults: dict[str, list[View]] = {}
 
-    def input(self, *shape: int, dtype: str = "float32", constant: bool = False) -> View:
-        self._positions[buffer := self._graph.input(shape, dtype)] = len(self._is_constant)
+    def input(self, *shape: int, dtype: str | None = None, constant: bool = False, is_int4: bool = False) -> View:
+        """One that `is_int4` is a constant of int8 whose numbers are all from -8 to 7."""
+        self._positions[buffer := self._graph.input(shape, dtype or self.dtype)] = len(self._is_constant)
         self._is_constant.append(constant)
+        self.dtypes.add(buffer.dtype)
+        self._int4.update([buffer] * is_int4)
         return self._whole(buffer)
+
+    def is_int4(self, value: Expr) -> bool:
+        return isinstance(value, Load) and value.buffer in self._int4
+
+    def definition(self, load: Load) -> Expr | None:
+        """What an elementwise stage computes for an element of its result."""
+        recipe = self._elementwise.get(load.buffer)
+        return recipe.at(load.indices, ())[0] if recipe and load.mask is TRUE else None
 
     def view(self, shape: Sequence[int], element: Callable[[Index], Operand]) -> View:
         value = as_expr(element(make_axes(shape)))
         return View(self, tuple(shape), cast(value, "int64") if value.dtype == INDEX else value)
 
     def compute(self, shape: Sequence[int], value: Callable[[Index], Operand]) -> View:
-        return self._add(Recipe(None, tuple(shape), (), (as_expr(value(make_axes(shape))),)))[0]
+        return self.add(Recipe(None, tuple(shape), (), (as_expr(value(make_axes(shape))),)))[0]
 
     def reduce(
         self, reducer: str, shape: Sequence[int], over: Sequence[int], value: Callable[[Index, Index], Expr]
@@ -182,7 +203,7 @@ class Builder:
         # A size of 1, as in a pointwise convolution's window, needs no axis.
         extents = tuple(size for size in over if size != 1)
         terms = values(make_axes(shape), _regroup(make_axes(extents, reduces=True), extents, over))
-        return self._add(Recipe(reducer, tuple(shape), extents, tuple(terms)))
+        return self.add(Recipe(reducer, tuple(shape), extents, tuple(terms)))
 
     def stored_as_it_is(self, view: View) -> View:
         """The same values, from a stage of their own."""
@@ -253,8 +274,8 @@ class Builder:
     def _whole(self, buffer: Buffer) -> View:
         return self.view(buffer.shape, lambda index: buffer[index])
 
-    def _add(self, recipe: Recipe) -> list[View]:
-        return [self._whole(buffer).reshaped(recipe.shape) for buffer in self._emit(_without_divisions(recipe))]
+    def add(self, recipe: Recipe) -> list[View]:
+        return [self._whole(buffer).reshaped(recipe.shape) for buffer in self._emit(without_divisions(recipe))]
 
     def _note_reads(self, values: Sequence[Expr]) -> None:
         for load in loads(values):
@@ -265,6 +286,8 @@ class Builder:
         self._note_reads(recipe.values)
         if recipe.reducer is None:
             buffers: tuple[Buffer, ...] = (self._graph.compute(recipe.shape, lambda *_: recipe.values[0]),)
+            self._elementwise[buffers[0]] = recipe
+            self.dtypes.add(buffers[0].dtype)
         else:
             buffers = self._graph.reduce_tuple(recipe.reducer, recipe.shape, recipe.over, lambda *_: recipe.values)
         if len(buffers) == 1:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from rlsched.errors import ZERO_DIVISOR, Error
-from rlsched.ir.expr import DTYPE_BYTES, Expr, Operand, call, cast, select
+from rlsched.ir.dtypes import DTYPE_BYTES, is_float, wide
+from rlsched.ir.expr import Expr, Operand, call, cast, select
 from rlsched.ops.builder import Index, View
 from rlsched.ops.shapes import broadcast_at, broadcast_shape
 
@@ -13,10 +14,13 @@ Value = View | float
 
 
 def common_dtype(*operands: Value) -> str:
-    """A Python number widens the kind of the result, never its size. So does a tensor of rank 0 beside a larger one."""
-    dtypes = [x.dtype if isinstance(x, View) else "float32" if isinstance(x, float) else "bool" for x in operands]
+    """Never a narrow one.
+
+    A Python number widens the kind of the result, never its size. So does a tensor of rank 0 beside a larger one.
+    """
+    dtypes = [wide(x.dtype) if isinstance(x, View) else "float32" if isinstance(x, float) else "bool" for x in operands]
     dtype = max(dtypes, key=list(DTYPE_BYTES).index)
-    sized = {x.dtype for x in operands if isinstance(x, View) and x.rank}
+    sized = {wide(x.dtype) for x in operands if isinstance(x, View) and x.rank}
     if dtype == "int64" and sized - {"bool"} == {"int32"}:
         return "int32"
     return "int64" if dtype == "bool" and any(type(x) is int for x in operands) else dtype
@@ -58,10 +62,10 @@ def whole_division(rounding: str, remainder: bool, a: Value, b: Value) -> View:
     """The quotient, rounded by "floor" or "trunc", or what it leaves."""
     if rounding not in ("floor", "trunc"):
         raise Error(f'there is no rounding_mode {rounding!r}; use "floor", "trunc" or None')
-    is_float = common_dtype(a, b) == "float32"
-    if not is_float and isinstance(b, View):
+    in_floats = common_dtype(a, b) == "float32"
+    if not in_floats and isinstance(b, View):
         b.builder.fault(ZERO_DIVISOR, b.shape, lambda index: call("eq", cast(b[index], common_dtype(a, b)), 0))
-    elif not is_float and b == 0:
+    elif not in_floats and b == 0:
         raise Error("an integer is divided by zero; use another divisor, or convert with .float()")
 
     def formula(x: Expr, y: Expr) -> Expr:
@@ -71,10 +75,10 @@ def whole_division(rounding: str, remainder: bool, a: Value, b: Value) -> View:
         if remainder:
             return select(is_below, rest + y, rest) if rounding == "floor" else rest
         if rounding == "trunc":
-            return ROUNDINGS["trunc"](x / y) if is_float else call("truncdiv", x, y)
-        quotient = (x - rest) / y if is_float else call("truncdiv", x, y)
+            return ROUNDINGS["trunc"](x / y) if in_floats else call("truncdiv", x, y)
+        quotient = (x - rest) / y if in_floats else call("truncdiv", x, y)
         quotient = select(is_below, quotient - 1, quotient)
-        if not is_float:
+        if not in_floats:
             return quotient
         # Rounding can leave that quotient just off a whole number, and a zero with the wrong sign.
         whole = call("floor", quotient)
@@ -333,7 +337,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 
 def unary(name: str, x: View, *options: object, **named: object) -> View:
     """Apply an entry of `FLOAT_FORMULAS`, `ROUNDINGS` or `FORMULAS`."""
-    if name in ROUNDINGS and x.dtype != "float32":
+    if name in ROUNDINGS and not is_float(x.dtype):
         return x
     formula = FORMULAS.get(name) or ROUNDINGS.get(name) or FLOAT_FORMULAS[name]
     return apply(lambda element: formula(element, *options, **named), x, dtype=None if name in FORMULAS else "float32")

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from rlsched.errors import BAD_INDEX, Error
+from rlsched.ir.dtypes import is_float, wide
 from rlsched.ir.expr import TRUE, Expr, all_of, as_index, call, cast, lookup, select
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View, Write, flatten, unflatten
@@ -70,11 +71,11 @@ def _reduced(x: View, shape: Sequence[int], place: Place, source: Value, how: st
 
     def mean(total: Expr, count: Expr) -> Expr:
         count = call("max", count, 1)
-        if x.dtype == "float32":
+        if is_float(x.dtype):
             return total / count
         return call("truncdiv", total, count) - cast(call("fmod", total, count) < 0, x.dtype)
 
-    return apply(mean, total, counts, dtype=x.dtype)
+    return apply(mean, total, counts, dtype=wide(x.dtype))
 
 
 def _along(x: View, dim: int, indices: View) -> Place:
@@ -92,7 +93,7 @@ def _along(x: View, dim: int, indices: View) -> Place:
 def _slices(x: View, indices: Sequence[View | None], wraps: bool) -> tuple[list[int], Place]:
     """The shape and the elements of `x[indices]`, where None stands for a whole dimension."""
     given = {dim: own for dim, own in enumerate(indices) if own is not None}
-    if any(own.dtype == "bool" for own in given.values()):
+    if any(own.dtype in ("bool", "uint8") for own in given.values()):
         raise Error("indexing by a mask gives a size that depends on the data; use torch.where")
     common = broadcast_shape(*[own.shape for own in given.values()])
     positions = {dim: _positions(own, x.shape[dim], wraps) for dim, own in given.items()}

@@ -22,17 +22,18 @@ class MemoryOrderBuilder(Builder):
     """
 
     order: Sequence[int] | None = None
+    checks_int4 = False  # The back end does, before it packs.
 
-    def _add(self, recipe: Recipe) -> list[View]:
+    def add(self, recipe: Recipe) -> list[View]:
         axes, reduce_axes = make_axes(recipe.shape), make_axes(recipe.over, reduces=True)
         widest = max(loads(recipe.values), key=lambda load: len(load.vars), default=None)
         order = _sorted(axes, widest) if self.order is None else self.order
         kept = [dim for dim in (order if len(order) == len(axes) else range(len(axes))) if recipe.shape[dim] > 1]
-        inner = _sorted(reduce_axes, widest)
+        inner = _sorted(reduce_axes, None if recipe.keeps_order else widest)
         shape, over = tuple(recipe.shape[dim] for dim in kept), tuple(recipe.over[dim] for dim in inner)
         index = _placed(make_axes(shape), kept, len(axes))
         values = recipe.at(index, _placed(make_axes(over, reduces=True), inner, len(inner)))
-        views = super()._add(Recipe(recipe.reducer, shape, over, values))
+        views = super().add(Recipe(recipe.reducer, shape, over, values))
         return [view.reindexed(recipe.shape, lambda index: [index[dim] for dim in kept]) for view in views]
 
 

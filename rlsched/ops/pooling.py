@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlsched.errors import Error
+from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Expr, all_of, as_expr, call, select
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View, flatten
@@ -99,7 +100,7 @@ def average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> View:
-    if x.dtype != "float32":
+    if not is_float(x.dtype):
         raise Error("averages of whole numbers are not supported; convert them with .float()")
     windows = _Windows(x, count, kernel, stride, padding, 1, ceil_mode)
     total = windows.reduce("sum", 0.0)

@@ -1,13 +1,18 @@
 """Sums of products: matrix products, einsum and attention."""
 
+import functools
 import math
+import operator
 import re
 from collections.abc import Hashable, Sequence
 
 from rlsched.errors import Error
+from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Expr, select
+from rlsched.ir.stage import make_axes
+from rlsched.ops import quantised
 from rlsched.ops.builder import Index, View
-from rlsched.ops.elementwise import add, multiply, where
+from rlsched.ops.elementwise import add, convert, multiply, where
 from rlsched.ops.reductions import softmax
 from rlsched.ops.shapes import broadcast_at, broadcast_shape, expand, transpose
 
@@ -22,16 +27,20 @@ def contract(operands: Sequence[tuple[View, Labels]], result: Labels) -> View:
             sizes[label] = broadcast_shape([sizes.get(label, 1)], [size])[0]
     summed = [label for label in sizes if label not in result]
 
-    def value(index: Index, inner: Index = ()) -> Expr:
+    def factors(index: Index, inner: Index) -> list[Expr]:
         axes = dict(zip([*result, *summed], [*index, *inner], strict=True))
-        first, *rest = [broadcast_at(x, [axes[label] for label in labels]) for x, labels in operands]
-        for factor in rest:
-            first = first * factor
-        return first
+        return [broadcast_at(x, [axes[label] for label in labels]) for x, labels in operands]
 
-    builder, shape = operands[0][0].builder, [sizes[label] for label in result]
+    def value(index: Index, inner: Index = ()) -> Expr:
+        return functools.reduce(operator.mul, factors(index, inner))
+
+    builder, shape, over = operands[0][0].builder, [sizes[label] for label in result], [sizes[own] for own in summed]
+    if len(operands) == 2 and min(over, default=1) > 1:
+        sides = factors(make_axes(shape), make_axes(over, reduces=True))
+        if total := quantised.product(builder, shape, over, sides):
+            return total
     if summed:
-        return builder.reduce("sum", shape, [sizes[label] for label in summed], value)
+        return builder.reduce("sum", shape, over, value)
     return builder.view(shape, value) if len(operands) == 1 else builder.compute(shape, value)
 
 
@@ -93,4 +102,4 @@ def attention(
         scores = q.builder.compute(scaled.shape, lambda i: select(i[-1] <= i[-2], scaled[i], -math.inf))
     if mask is not None:
         scores = add(scores, where(mask, 0.0, -math.inf) if mask.dtype == "bool" else mask)
-    return matmul(softmax(scores, safe=mask is not None), v)
+    return matmul(convert(softmax(scores, safe=mask is not None), v.dtype if is_float(v.dtype) else "float32"), v)

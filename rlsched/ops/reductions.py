@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from rlsched.errors import Error
+from rlsched.ir.dtypes import is_float, wide
 from rlsched.ir.expr import Expr, call, cast, select
 from rlsched.ops.builder import Index, View, flatten
 from rlsched.ops.elementwise import add, apply, binary, convert, divide, multiply, power, subtract, unary
@@ -45,7 +46,7 @@ def _reduce(
 def reduce(reducer: str, x: View, dims: Dims = None, keepdim: bool = False) -> View:
     """The "sum", "prod", "max" or "min"."""
     is_extreme = reducer in ("max", "min")
-    dtype = x.dtype if is_extreme or x.dtype == "float32" else "int64"
+    dtype = wide(x.dtype) if is_extreme or is_float(x.dtype) else "int64"
     result = _reduce(reducer, x, dims, keepdim, lambda element, _: [cast(element, dtype)])[0]
     return convert(result, dtype)
 
@@ -55,7 +56,7 @@ def arg_extreme(reducer: str, x: View, dims: Dims = None, keepdim: bool = False)
 
     def terms(element: Expr, position: Expr) -> list[Expr]:
         # -1 - n reverses the order of whole numbers without overflow.
-        return [element if reducer == "max" else -element if x.dtype == "float32" else -1 - element, position]
+        return [element if reducer == "max" else -element if is_float(x.dtype) else -1 - element, position]
 
     return _reduce("argmax", convert(x, "int64") if x.dtype == "bool" else x, dims, keepdim, terms)[1]
 

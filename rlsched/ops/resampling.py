@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from rlsched.errors import Error
+from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Expr, all_of, call, cast, lookup, select
 from rlsched.ops.builder import Index, View
 from rlsched.ops.elementwise import FLOAT_FORMULAS, ROUNDINGS
@@ -100,7 +101,7 @@ def resize(
     mode: str, antialias: bool, x: View, sizes: Sequence[int], align_corners: bool, *factors: float | None
 ) -> View:
     """`mode` is "linear" or "cubic", or with `antialias` "lanczos". One dimension is resized at a time."""
-    if x.dtype != "float32":
+    if not is_float(x.dtype):
         raise Error("whole numbers cannot be interpolated; convert them with .float()")
     for dim, size, factor in reversed(list(itertools.zip_longest(range(x.rank)[-len(sizes) :], sizes, factors))):
         step = _step(x.shape[dim], size, factor, align_corners)

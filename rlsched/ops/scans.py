@@ -1,5 +1,6 @@
 """Cumulative operators, as masked reductions over short runs. So every element can be computed in parallel."""
 
+from rlsched.ir.dtypes import wide
 from rlsched.ir.expr import Expr, call, select
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View
@@ -11,7 +12,7 @@ _RUN = 16  # Each element takes about this many operations.
 
 def scan(reducer: str, x: View, dim: int) -> View:
     """The running "sum", "prod", "max" or "min"."""
-    dim = dimension(dim, x.rank)
+    x, dim = convert(x, wide(x.dtype)), dimension(dim, x.rank)
     length, combine = x.shape[dim] if x.rank else 1, REDUCERS[reducer](x.dtype)
     (nothing,), builder = combine.identity, x.builder
     if length == 1:

@@ -95,7 +95,9 @@ class TorchArrays:
         return value.clone(memory_format=self.torch.contiguous_format)
 
     def adopt(self, value: Any) -> Any:
-        return value if isinstance(value, self.torch.Tensor) else self.torch.from_numpy(value).to(self.device)
+        from rlsched.frontend.conversions import viewed_by_torch
+
+        return value if isinstance(value, self.torch.Tensor) else viewed_by_torch(value).to(self.device)
 
     def before_write(self, position: int, value: Any) -> None:
         """Lets autograd, and whatever watches the tensor, see the write."""

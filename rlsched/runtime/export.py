@@ -17,7 +17,8 @@ from rlsched.targets import CpuTarget, Target
 
 _C_TYPES = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t", "int32": "int32_t",
-    "int64": "int64_t",
+    "int64": "int64_t", "bfloat16": "uint16_t", "int16": "int16_t", "int8": "int8_t", "uint8": "uint8_t",
+    "uint4": "uint8_t",
 }  # fmt: skip
 _IN_C = '#ifdef __cplusplus\nextern "C" {{\n#endif\n\n{}\n\n#ifdef __cplusplus\n}}\n#endif'
 # The x86 extensions that generated code may use, as LLVM and __builtin_cpu_supports both name them.
@@ -111,6 +112,7 @@ class _Interface:
     def cpu_header(self, target: CpuTarget) -> str:
         name, features = self.name, target.llvm_features.split(",")
         needed = [*_EXTENSIONS.get(target.isa, ()), *(own for own in _HOST_EXTENSIONS if f"+{own}" in features)]
+        needed += re.findall("^; needs (.+)", self.artifact.source, re.MULTILINE) if target.isa != "neon" else []
         tests = " &&\n           ".join(f'__builtin_cpu_supports("{own}")' for own in needed) or "1"
         message = f"{name} was built for {target.llvm_cpu}, whose instructions this CPU lacks; export it for this one"
         refusal = f'    if (!{name}_supported()) fputs("{message}\\n", stderr), abort();'

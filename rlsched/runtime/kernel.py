@@ -208,7 +208,7 @@ class Kernel:
         """A loaded kernel writes into its copies of the captured arrays on the GPU."""
         for adopted in self._adopted.values() if self._on_gpu else ():
             for n in (position - self._arity for position in self._updates.values() if position >= self._arity):
-                self._bound[n][...] = adopted[n].get() if hasattr(adopted[n], "get") else adopted[n].numpy(force=True)
+                self._bound[n][...] = _on_host(adopted[n])
 
     def _state(self) -> tuple[Any, ...]:
         self._fetch_written()
@@ -272,12 +272,20 @@ class Kernel:
                     f"a captured tensor is now {dtype}{list(shape)} on {value.device}, but the kernel is for "
                     f"{buffer.dtype}{list(buffer.shape)}; convert it back, or call tune again"
                 )
-            found.append((value if isinstance(value, np.ndarray) else value.clone().numpy(force=True)).tobytes())
+            found.append(_on_host(value).tobytes())
         return found
 
     def __repr__(self) -> str:
         timing = "never timed" if self.latency is None else f"{self.latency * 1e6:.1f} us"
         return f"<Kernel for {self.schedule.workload.name} on {self.target}, {timing}>"
+
+
+def _on_host(array: Any) -> np.ndarray:
+    if isinstance(array, np.ndarray) or hasattr(array, "get"):
+        return array if isinstance(array, np.ndarray) else array.get()
+    from rlsched.frontend.conversions import copy_to_numpy  # It imports torch.
+
+    return copy_to_numpy(array)
 
 
 def _addresses(kinds: Sequence[Arrays], arrays: Sequence[Any]) -> list[int]:

@@ -17,6 +17,7 @@ from torch import nn
 from rlsched.errors import Error
 from rlsched.frontend.internals import GLOBAL_HOOKS
 from rlsched.frontend.reachable import CONTAINERS, Variables, names_in, reachable
+from rlsched.ir.rewrite import nodes
 from rlsched.ir.workload import Workload
 from rlsched.workloads.tracing import trace
 
@@ -208,6 +209,11 @@ def _trace(function: Any, workload: Workload, structure: Any, strides: Strides) 
         torch.empty_strided(buffer.shape, own, dtype=getattr(torch, buffer.dtype), device="cpu")
         for buffer, own in zip(workload.inputs, strides, strict=False)
     ]
+    # The values of a constant of int8 decide whether it is packed in four bits.
+    packing = [stage for stage in workload.stages if any(node.dtype == "uint4" for node in nodes(stage.values))]
+    for buffer, example in zip(workload.inputs, examples, strict=False):
+        if buffer.dtype == "int8":
+            example.fill_(1 if any(buffer in stage.inputs and not stage.reducer for stage in packing) else 127)
     traced = trace(function, examples, [n for n in workload.constants if n < len(examples)])
     if (traced.workload, traced.structure) != (workload, structure):
         raise Error("it now computes something else")

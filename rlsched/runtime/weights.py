@@ -64,7 +64,7 @@ def _layout(array: Any) -> tuple[Any, ...]:
         from rlsched.runtime.marks import address
 
         return address(array), [stride * array.itemsize for stride in array.stride()], array.is_neg()
-    return array.data.ptr if hasattr(array.data, "ptr") else array.ctypes.data, array.strides
+    return array.data.ptr if hasattr(array, "get") else array.ctypes.data, array.strides
 
 
 def _trusted(weight: Any) -> Stamp:
@@ -77,7 +77,7 @@ def _trusted(weight: Any) -> Stamp:
 
 
 def _copied(weight: Any) -> Stamp:
-    if not (weight.is_cpu if _is_tensor(weight) else not hasattr(weight.data, "ptr")):
+    if not (weight.is_cpu if _is_tensor(weight) else not hasattr(weight, "get")):
         return Stamp(lambda _: False, is_free=False)
     (start, end), layout, count = byte_range(weight), _layout(weight), _holders(weight)
     copy = np.empty(end - start, np.uint8)

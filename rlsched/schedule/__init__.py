@@ -1,7 +1,9 @@
 """Schedules and their primitives. Each primitive returns a new schedule, or raises `ScheduleError` with the reason."""
 
 from rlsched.schedule.decomposition import decompose_reduction
+from rlsched.schedule.intrinsics import tensorize
 from rlsched.schedule.loops import annotate, bind, fuse, parallel, reorder, split, unroll, vectorize
+from rlsched.schedule.operands import cache_operand
 from rlsched.schedule.placement import compute_at, storage_align, transform_layout
 from rlsched.schedule.reverse_placement import reverse_compute_at
 from rlsched.schedule.stages import cache_read, cache_write, inline, reverse_inline, rfactor
@@ -12,6 +14,7 @@ __all__ = [
     "Schedule",
     "annotate",
     "bind",
+    "cache_operand",
     "cache_read",
     "cache_write",
     "compute_at",
@@ -26,6 +29,7 @@ __all__ = [
     "rfactor",
     "split",
     "storage_align",
+    "tensorize",
     "transform_layout",
     "unroll",
     "vectorize",

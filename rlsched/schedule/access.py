@@ -1,9 +1,11 @@
 """How a stage's axes move through the buffers that it touches. Rules and features see stages only through this."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
+from rlsched.ir.dtypes import is_narrow
 from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Var, affine, const, terms_of
 from rlsched.ir.rewrite import loads, nodes, substitute
 from rlsched.ir.stage import Stage
@@ -11,6 +13,7 @@ from rlsched.ir.stage import Stage
 # Rough cost in multiply-adds. Everything else costs one.
 _COSTS = {"exp": 14, "log": 20, "tanh": 28, "erf": 30, "sqrt": 6, "div": 5, "pow": 300, "sin": 200, "cos": 200}
 _COSTS |= {"fmod": 20, "truncdiv": 20}
+_MOST_EXPANDED = 4  # A code generator merges the casts and selections of a longer expansion.
 _SCATTERED = 3  # the step that an axis is taken to make through a lookup: anything but adjacent
 
 
@@ -21,6 +24,12 @@ class Access(NamedTuple):
     dims: tuple[tuple[tuple[str, int], ...], ...]
     strides: dict[str, int]  # in elements of the buffer's own layout
     is_masked: bool
+    rate: float = 1  # the share of a sum's points at which it is read, if that is once for each group
+    expansion: int = 0  # the operations that make a product's operand of each narrow element
+
+    @property
+    def itemsize(self) -> int:
+        return self.buffer.itemsize
 
     def plain_axis(self, dim: int) -> str | None:
         terms = self.dims[dim]
@@ -69,4 +78,17 @@ def pattern(stage: Stage) -> Pattern:
     reused = [a.name for a in stage.axes if a.extent > 1 and any(a.name not in read.strides for read in moving)]
     write = _access(stage.target, axes)
     late_reads = tuple(_access(load, axes) for load in loads(late))
-    return Pattern(reads, write, late_reads, tuple(reused), _cost(stage.values), _cost(late))
+    cost, term = _cost(stage.values), stage.term
+    is_product = stage.reducer and isinstance(term, Call) and term.op == "mul"
+    if is_product and (stage.group or any(is_narrow(load.dtype) for load in loads([term]))):
+        reads, cost = tuple(_in_a_product(stage, *pair) for pair in zip(loads(stage.values), reads, strict=True)), 1
+    return Pattern(reads, write, late_reads, tuple(reused), cost, _cost(late))
+
+
+def _in_a_product(stage: Stage, load: Load, access: Access) -> Access:
+    """An operand is expanded once for each load, and not once for each product that it is in."""
+    if stage.group and load.vars.isdisjoint(stage.group):
+        return access._replace(rate=1 / math.prod(axis.extent for axis in stage.group))
+    sides = [side for side in stage.term.fields[1] if load in loads([side])]
+    is_largest = sides and load is max(loads(sides), key=lambda own: own.buffer.size)
+    return access._replace(expansion=min(_MOST_EXPANDED, _cost(tuple(sides)))) if is_largest else access

@@ -57,7 +57,8 @@ def _grown_attached(schedule: Schedule, nest: Nest, split_loop: str, through: in
                 if child.loops != plain_nest(child.stage, child.sizes).loops:
                     reason = f"it would change the region of {child.stage.name}; split before scheduling that stage"
                     raise refusal("split", nest.stage.name, split_loop, reason)
-                grown.append(Nest(*plain_nest(child.stage, sizes)[:4], *child[4:]))
+                plain = plain_nest(child.stage, sizes)
+                grown.append(child._replace(loops=plain.loops, sizes=plain.sizes, derived=plain.derived))
     return grown
 
 

@@ -120,7 +120,7 @@ def transform_layout(schedule: Schedule, stage: str, packing: Sequence[Sequence[
         reason = "the padding must be a whole number, zero or more"
     elif not _is_injective(digits, len(nest.sizes)):
         reason = f"each of its {len(nest.sizes)} dimensions needs a block of 1, and blocks that divide one another"
-    packed = Nest(*nest[:6], digits, padding)
+    packed = Nest(*nest[:6], digits, padding, nest.intrinsic)
     if reason := reason or why_too_large(packed):
         raise ScheduleError(f"cannot pack {stage} as {list(digits)}: {reason}")
     return schedule.after(("transform_layout", stage, digits, padding), packed)

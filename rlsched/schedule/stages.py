@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from rlsched.errors import ScheduleError, suggest
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Expr, Hole, Load, Var, cast, const, select
-from rlsched.ir.rewrite import fill, masked, rewrite_loads, substitute
+from rlsched.ir.dtypes import DTYPES, holds
+from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Call, Expr, Hole, Load, Var, cast, const, select
+from rlsched.ir.rewrite import fill, masked, rewrite, rewrite_loads, substitute
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.placement import transform_layout, why_too_large
 from rlsched.schedule.state import Dataflow, Nest, Schedule, plain_nest
@@ -20,14 +21,14 @@ def _depth(stage: Stage) -> int:
     return max(expr.depth for expr in (*stage.values, stage.epilogue) if expr is not None)
 
 
-def _replace(flow: Dataflow, changes: dict[Stage, Sequence[Stage]]) -> Dataflow:
+def with_stages(flow: Dataflow, changes: dict[Stage, Sequence[Stage]]) -> Dataflow:
     stages = list(flow.stages)
     for position in sorted([flow.order[stage.name] for stage in changes], reverse=True):
         stages[position : position + 1] = changes[stages[position]]
     return Dataflow(tuple(stages))
 
 
-def _fresh_name(flow: Dataflow, wanted: str) -> str:
+def fresh_name(flow: Dataflow, wanted: str) -> str:
     name, number = wanted, 1
     while name in flow.consumers:
         number += 1
@@ -43,10 +44,12 @@ def _why_tied(nest: Nest) -> str | None:
     return None
 
 
-def cache_read(schedule: Schedule, stage: str, buffer: str, packing: Sequence[Sequence[int]] = ()) -> Schedule:
+def cache_read(
+    schedule: Schedule, stage: str, buffer: str, packing: Sequence[Sequence[int]] = (), dtype: str | None = None
+) -> Schedule:
     """Make `stage` read a copy of `buffer`, made by a new stage just before it, `<buffer>_copy` if that is free.
 
-    `packing` is the copy's layout, as in `transform_layout`.
+    `packing` is the copy's layout, as in `transform_layout`. With a wider `dtype`, each element is converted only once.
     """
     reader = schedule.nest(stage).stage
     source = next((load.buffer for load in reader.loads if load.buffer.name == buffer), None)
@@ -57,26 +60,38 @@ def cache_read(schedule: Schedule, stage: str, buffer: str, packing: Sequence[Se
     producer = schedule.flow.producer.get(source)
     if producer is not None and schedule.nests[producer.name].host is not None:
         raise ScheduleError(f"cannot cache {buffer}: only parts of it exist at a time; cache_read before compute_at")
-    flow, name = _cache_read(schedule.flow, reader, source)
-    schedule = schedule.rewired(("cache_read", stage, buffer), flow)
+    if dtype is not None and not (dtype in DTYPES and dtype != "index" and holds(dtype, source.dtype)):
+        raise ScheduleError(f"cannot cache {buffer} as {dtype!r}: give a dtype that holds every {source.dtype}")
+    flow, name = _cache_read(schedule.flow, reader, source, dtype or source.dtype)
+    schedule = schedule.rewired(("cache_read", stage, buffer, *([(), dtype] if dtype else ())), flow)
     return transform_layout(schedule, name, packing) if packing else schedule
 
 
 def copy_name(schedule: Schedule, buffer: str) -> str:
     """The name that `cache_read` would give its new stage."""
-    return _fresh_name(schedule.flow, f"{buffer}_copy")
+    return fresh_name(schedule.flow, f"{buffer}_copy")
 
 
 @functools.lru_cache(maxsize=4096)
-def _cache_read(flow: Dataflow, reader: Stage, source: Buffer) -> tuple[Dataflow, str]:
-    copy = Buffer.dense(_fresh_name(flow, f"{source.name}_copy"), source.shape, source.dtype)
-    axes = make_axes(source.shape)
+def _cache_read(flow: Dataflow, reader: Stage, source: Buffer, dtype: str) -> tuple[Dataflow, str]:
+    copy = Buffer.dense(fresh_name(flow, f"{source.name}_copy"), source.shape, dtype)
+    axes, exact = make_axes(source.shape), dict[Expr, Load]()  # values that equal an element of the copy
 
-    def redirect(load: Load) -> Load:
-        return Load(copy, load.indices, load.mask) if load.buffer is source else load
+    def redirect(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.buffer is source:
+            load = Load(copy, node.indices, node.mask)
+        elif isinstance(node, Call) and node.op == "cast" and holds(node.dtype, source.dtype):
+            if (found := exact.get(node.args[0])) is None:
+                return node
+            load = found
+        else:
+            return node
+        exact[value := cast(load, node.dtype)] = load
+        return value
 
-    stages = [Stage.elementwise(copy, axes, source[axes]), reader.mapped(lambda e: rewrite_loads(e, redirect))]
-    return _replace(flow, {reader: stages}), copy.name
+    copier = Stage.elementwise(copy, axes, cast(source[axes], dtype))
+    stages = [copier, reader.mapped(lambda expr: rewrite(expr, redirect))]
+    return with_stages(flow, {reader: stages}), copy.name
 
 
 def cache_write(schedule: Schedule, stage: str) -> Schedule:
@@ -97,11 +112,11 @@ def cache_write(schedule: Schedule, stage: str) -> Schedule:
 @functools.lru_cache(maxsize=4096)
 def _cache_write(flow: Dataflow, stage: Stage) -> tuple[Dataflow, Stage]:
     (output,) = stage.outputs
-    local = Buffer.dense(_fresh_name(flow, f"{stage.name}_local"), output.shape, stage.values[0].dtype)
+    local = Buffer.dense(fresh_name(flow, f"{stage.name}_local"), output.shape, stage.values[0].dtype)
     work = Stage((local,), stage.axes, stage.values, stage.reduce_axes, stage.reducer, None)
     value = local[stage.axes] if stage.epilogue is None else fill(stage.epilogue, [local[stage.axes]])
     copy = Stage.elementwise(output, stage.axes, cast(value, output.dtype))
-    return _replace(flow, {stage: [work, copy]}), copy
+    return with_stages(flow, {stage: [work, copy]}), copy
 
 
 def why_not_inline(schedule: Schedule, nest: Nest) -> str | None:
@@ -139,7 +154,7 @@ def inline(schedule: Schedule, stage: str) -> Schedule:
             source = schedule.flow.producer.get(load.buffer)
             if source is not None and schedule.nests[source.name].host is not None:
                 raise ScheduleError(f"cannot inline {stage}: it would change the region of {source.name}; inline first")
-    return schedule.rewired(("inline", stage), _replace(schedule.flow, {**changes, producer: []}))
+    return schedule.rewired(("inline", stage), with_stages(schedule.flow, {**changes, producer: []}))
 
 
 def _long_axes(stage: Stage) -> list[Var]:
@@ -172,8 +187,8 @@ def why_not_reverse_inline(schedule: Schedule, nest: Nest, into: Nest) -> str | 
         return f"it is not the only use of {producer.name}, which must then be stored; merge the other readers first"
     if _read_at(consumer, producer) is None:
         return f"it does not read {producer.name} element for element; use compute_at"
-    if producer.reducer and not producer.values[0].dtype == producer.outputs[0].dtype == consumer.outputs[0].dtype:
-        return "its dtype is not the accumulator's, so it cannot hold partial results; use compute_at"
+    if producer.reducer and producer.epilogue is None and producer.values[0].dtype != producer.outputs[0].dtype:
+        return f"{producer.name} is not stored in its accumulator's dtype; use compute_at"
     if (producer.epilogue is not None or not producer.reducer) and _depth(producer) + _depth(consumer) > _MAX_DEPTH:
         return _TOO_DEEP
     return _why_tied(nest) or _why_tied(into)
@@ -202,7 +217,7 @@ def reverse_inline(schedule: Schedule, stage: str, producer: str) -> Schedule:
         merged = Stage(consumer.outputs, consumer.axes, work.values, work.reduce_axes, work.reducer, epilogue)
     else:
         merged = Stage.elementwise(consumer.outputs[0], consumer.axes, applied_to(work.values[0]))
-    flow = _replace(schedule.flow, {old: [], consumer: [merged]})
+    flow = with_stages(schedule.flow, {old: [], consumer: [merged]})
     kept = (into if keeps_loops else plain_nest(merged))._replace(
         stage=merged, packing=nest.packing, padding=nest.padding
     )
@@ -243,11 +258,11 @@ def _rfactor(flow: Dataflow, stage: Stage, position: int, parts: int) -> tuple[D
         select(inside, masked(substitute(value, renamed), inside), identity)
         for value, identity in zip(stage.values, stage.reducer.identity, strict=True)
     )
-    name = _fresh_name(flow, f"{stage.name}_parts")
+    name = fresh_name(flow, f"{stage.name}_parts")
     buffers = tuple(Buffer.dense(f"{name}_{n}" if n else name, shape, v.dtype) for n, v in enumerate(values))
     reduce_axes = tuple(run if axis is old else axis for axis in stage.reduce_axes)
     partial = Stage(buffers, (part, *axes), values, reduce_axes, stage.reducer, None)
     over = make_axes([parts], reduces=True)
     terms = tuple(buffer[over + stage.axes] for buffer in buffers)
     total = Stage(stage.outputs, stage.axes, terms, over, stage.reducer, stage.epilogue)
-    return _replace(flow, {stage: [partial, total]}), total
+    return with_stages(flow, {stage: [partial, total]}), total

@@ -13,6 +13,7 @@ from rlsched.ir.interned import Interned
 from rlsched.ir.printer import format_stage
 from rlsched.ir.stage import Stage
 from rlsched.ir.workload import Workload
+from rlsched.targets import Intrinsic
 
 
 class Kind(StrEnum):
@@ -77,6 +78,7 @@ class Nest(NamedTuple):
     scope: str = GLOBAL
     packing: Packing = ()
     padding: int = 0
+    intrinsic: Intrinsic | None = None
 
     def position(self, name: str) -> int:
         for position, loop in enumerate(self.loops):
@@ -271,4 +273,4 @@ class Schedule:
                 indent += "  "
             for child in self.attached(loop):
                 lines += self._format(child, indent)
-        return [*lines, indent + format_stage(nest.stage)]
+        return [*lines, indent + format_stage(nest.stage) + (f"  # by {nest.intrinsic.name}" if nest.intrinsic else "")]

@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 
 from rlsched.ir.buffer import SHARED, Buffer, Digit, Packing, packed_layout
-from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR, VIRTUAL, Kind, Loop, Nest, Schedule, note
+from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, VIRTUAL, Kind, Loop, Nest, Schedule, note
 
 # Rounding error grows with the length of a chain of additions into one float32 accumulator. A chain of this many,
 # with chains of that many on top of it, stays within 1e-4.
 MAX_CHAIN = 4096
 MAX_OUTER_CHAIN = 1024
+MAX_GROUP = 1024  # terms of a group that are added first, which must be within one chain
 
 
 def tile_cuts(nest: Nest) -> tuple[int, int]:
@@ -39,6 +40,32 @@ def tile_cuts(nest: Nest) -> tuple[int, int]:
         return first, max(first, tile)
     attached_depth = max([n + 1 for n, loop in enumerate(loops) if loop.attached], default=0)
     return max(tile, attached_depth), max(tile, attached_depth)
+
+
+def group_cut(nest: Nest) -> int | None:
+    """The position from which the loops run through exactly one group of a sum, whose terms can be added first."""
+    group, loops = {axis.name: axis.extent for axis in nest.stage.group}, nest.loops
+    inside = [position for position, loop in enumerate(loops) if loop.axis in group]
+    if not inside or math.prod([loops[n].extent for n in inside]) != (size := math.prod(group.values())):
+        return None
+    run, tile = tile_cuts(nest)
+    cut = min(inside[0], tile)
+    is_alone = not any(
+        loop.attached or (loop.reduces and loop.extent > 1 and loop.axis not in group) for loop in loops[cut:]
+    )
+    is_fused = any(part.axis in group for _, parts in nest.derived for part in parts)
+    return cut if cut >= run and is_alone and not (is_fused or loops[-1].reduces) and size <= MAX_GROUP else None
+
+
+def why_not_resumed(nest: Nest) -> str | None:
+    """A reduction loop outside the run keeps partial results in the stage's output."""
+    stage = nest.stage
+    if not stage.reducer or stage.outputs[0].dtype == stage.reducer.identity[0].dtype or stage.epilogue is None:
+        return None
+    outside = [own for own in nest.loops[: tile_cuts(nest)[0]] if own.reduces and own.kind not in THREADS]
+    if passes := [loop.name for loop in outside if loop.extent > 1]:
+        return f"the dtype of {stage.name} cannot hold the partial results of {passes[0]}; apply cache_write"
+    return None
 
 
 def vector_width(extent: int, lanes: int) -> int:

@@ -38,6 +38,7 @@ class Topic(IntEnum):
     LAYOUT = 19
     OTHER = 20
     PREFETCH = 21
+    INSTRUCTION = 22
 
 
 class Decision(NamedTuple):

@@ -66,6 +66,8 @@ class Tile(NamedTuple):
     scatters: float
     vector_is_constant: float
     vector_in_window: float
+    expansions: float  # operations that widen an operand
+    products: float  # in each lane of one operation
 
 
 class Block(NamedTuple):
@@ -110,6 +112,8 @@ class Copy(NamedTuple):
     is_strided: float = 0
     is_masked: float = 0
     aliasing: float = 0
+    widens: float = 0
+    suits_an_instruction: float = 0
 
 
 class Jobs(NamedTuple):
@@ -145,7 +149,17 @@ class Subject(NamedTuple):
     next_is_vector: float
 
 
-GROUPS: tuple[Any, ...] = (Cut, Axis, Tile, Block, Order, Copy, Jobs, Steps, Subject)
+class Instruction(NamedTuple):
+    """An intrinsic, against a multiply-add of plain vectors."""
+
+    is_used: float = 0
+    products: float = 0
+    rate: float = 0
+    fill: float = 0
+    widened_operands: float = 0
+
+
+GROUPS: tuple[Any, ...] = (Cut, Axis, Tile, Block, Order, Copy, Jobs, Steps, Subject, Instruction)
 
 
 def caches(target: Target) -> tuple[int, int]:
@@ -195,7 +209,7 @@ def jobs(count: int, points: float, target: Target, threads: int = 1, others: fl
 
 def touched_bytes(access: Access, counts: Mapping[str, int]) -> int:
     """When each axis takes `counts[axis]` consecutive values."""
-    total = 4
+    total = access.itemsize
     for size, terms in zip(access.buffer.shape, access.dims, strict=True):
         length = 1
         for axis, step in terms:
@@ -208,8 +222,8 @@ def touched_bytes(access: Access, counts: Mapping[str, int]) -> int:
 def axis(stage: Stage, name: str, size: int, constants: frozenset[str], lanes: int) -> Axis:
     """`size` is the axis's extent in the nest, and `constants` names the buffers that are known ahead of the calls."""
     uses = pattern(stage)
-    moving = [read for read in uses.reads if name in read.strides]
-    still = [read for read in uses.reads if name not in read.strides]
+    moving = [read for read in uses.reads if name in read.strides and read.rate == 1]
+    still = [read for read in uses.reads if name not in read.strides and read.rate == 1]
     strided = [read.buffer.name in constants for read in moving if read.strides[name] != 1]
     windows = [dict(dim)[name] for read in moving for dim in read.dims if len(dim) > 1 and name in dict(dim)]
     sides = {True: 1, False: 1}
@@ -231,7 +245,7 @@ def axis(stage: Stage, name: str, size: int, constants: frozenset[str], lanes: i
         window_step=log2(max([1, *map(abs, windows)])),
         lane_fill=3 * size / (-(-size // lanes) * lanes) - 2,
         vectors=log2(size / lanes) / 3,
-        aliasing=max([0.0, *(aliasing(4 * abs(read.strides[name])) for read in moving)]),
+        aliasing=max([0.0, *(aliasing(read.itemsize * abs(read.strides[name])) for read in moving)]),
         own_side=log2(sides[True]) / 5,
         other_side=log2(sides[False]) / 5,
         reduction_is_adjacent=any(read.strides.get(own.name) == 1 for read in still for own in stage.reduce_axes),

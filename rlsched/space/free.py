@@ -5,9 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rlsched.backends.cpu.self_test import usable_intrinsics, works
 from rlsched.ir.buffer import LOCAL, SHARED
+from rlsched.ir.dtypes import is_narrow
 from rlsched.schedule import Schedule
 from rlsched.schedule.decomposition import why_not_decompose
+from rlsched.schedule.intrinsics import match
+from rlsched.schedule.operands import operand_of
 from rlsched.schedule.placement import aligning_padding, why_not_compute_at
 from rlsched.schedule.reverse_placement import moved_nests
 from rlsched.schedule.state import BLOCKS, GPU_AXES, SERIAL, VECTOR, Nest, Step, note
@@ -35,6 +39,8 @@ def offers(schedule: Schedule, target: Target) -> Iterator[Offer]:
     for nest in reversed(list(schedule.nests.values())):
         yield from _on_loops(nest, target)
         yield from _on_stage(schedule, nest)
+        if isinstance(target, CpuTarget) and not nest.intrinsic:
+            yield from _instructions(nest, target)
         if not schedule.is_output(nest.stage):
             yield from _layouts(nest, target)
             yield from _locations(schedule, nest, target)
@@ -120,10 +126,18 @@ def _on_stage(schedule: Schedule, nest: Nest) -> Iterator[Offer]:
     yield Offer(("cache_write", stage), Topic.CACHE_WRITE)
     for buffer in work.inputs:
         yield Offer(("cache_read", stage, buffer.name), Topic.CACHE_READ)
+        if is_narrow(buffer.dtype) and not isinstance(found := operand_of(work, buffer.name), str):
+            yield Offer(("cache_operand", stage, buffer.name, found[0].dtype), Topic.CACHE_READ, 1.0)
         if producer := schedule.flow.producer.get(buffer):
             yield Offer(("reverse_inline", stage, producer.name), Topic.INLINE, 1.0)
     for axis, parts in itertools.product(work.reduce_axes, (2, 4, 16)):
         yield Offer(("rfactor", stage, axis.name, parts), Topic.RFACTOR, 0.0, parts)
+
+
+def _instructions(nest: Nest, target: CpuTarget) -> Iterator[Offer]:
+    for own in usable_intrinsics(target) if nest.loops[-1].kind is VECTOR else ():
+        if not isinstance(match(nest, own), str) and works(own, target):
+            yield Offer(("tensorize", nest.stage.name, own.name), Topic.INSTRUCTION, 1.0, own.stage.points)
 
 
 def _layouts(nest: Nest, target: Target) -> Iterator[Offer]:

@@ -4,8 +4,14 @@ import contextlib
 from dataclasses import replace
 
 from rlsched.errors import Error, suggest
+from rlsched.targets import cpu_intrinsics  # noqa: F401  Importing it registers them.
 from rlsched.targets.cpu import CpuTarget, cpu_target
 from rlsched.targets.cuda import CudaTarget, cuda_target, device_count
+from rlsched.targets.intrinsics import INTRINSICS, Intrinsic, register_intrinsic
+
+__all__ = [
+    "INTRINSICS", "CpuTarget", "CudaTarget", "Intrinsic", "Target", "register_intrinsic", "resolve", "seen_from_here",
+]  # fmt: skip
 
 Target = CpuTarget | CudaTarget
 

@@ -87,6 +87,9 @@ def _host() -> CpuTarget:
         isa = "avx512" if features["avx512vl"] else "avx2" if features["avx2"] and features["fma"] else "sse"
     info = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
     model = next((value.strip() for name, _, value in info if name.strip() in ("model name", "CPU part")), "unknown")
+    # On Arm, LLVM reports only a few of the features that Linux lists.
+    listed = next((value.split() for name, _, value in info if name.strip() == "Features"), [])
+    features.update({ours: True for theirs, ours in (("asimddp", "dotprod"), ("bf16", "bf16")) if theirs in listed})
     return CpuTarget(model, isa, llvm.get_host_cpu_name(), features.flatten(), _caches(), threads=1)
 
 

@@ -10,13 +10,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rlsched.errors import Error
+from rlsched.frontend.conversions import copy_to_numpy
 from rlsched.frontend.internals import tree_map_only, without_function_modes
 from rlsched.frontend.precision import full_precision
 from rlsched.frontend.state import Snapshot
 from rlsched.frontend.structure import describe
+from rlsched.frontend.tape import is_plain
 from rlsched.frontend.tracer import KEEPS_STATE
+from rlsched.ir.dtypes import is_float
 from rlsched.ir.reference import evaluate
-from rlsched.measure.check import mismatch
+from rlsched.measure.comparison import rough_mismatch, rough_share
 from rlsched.runtime.kernel import Kernel
 from rlsched.workloads.tracing import Traced
 
@@ -44,7 +47,10 @@ class _Result(NamedTuple):
 
 def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kernel: Kernel) -> None:
     """Raises unless the kernel gives what `fn` does. The function runs on copies, and its state is put back."""
-    name = traced.workload.name
+    name, stages = traced.workload.name, traced.workload.stages
+    floats = [own for stage in stages if any(is_float(b.dtype) for b in stage.inputs) for own in stage.outputs]
+    narrow = [own for own in traced.workload.inputs if is_float(own.dtype)]
+    share = rough_share((own.dtype for own in floats + narrow), len(stages))
 
     def reference(inputs: Tensors) -> _Result:
         arrays = [_array(x) for x in (*inputs, *traced.bound)]
@@ -57,10 +63,10 @@ def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kerne
             is_run = kernel.target.runnable and not traced.workload.updates
             ours = _Result.of(kernel(*inputs)) if is_run else reference(inputs)
             wrong = _why_unlike(ours, theirs, traced)
-            if not wrong and (wrong := _why_wrong(ours, theirs)) and torch.get_default_dtype() == torch.float32:
+            if not wrong and (wrong := _why_wrong(ours, theirs, share)) and torch.get_default_dtype() == torch.float32:
                 # Rounding alone can do that, at a tie or where terms cancel. In float64 it cannot.
                 for _, exact in _calls(fn, traced, examples, in_float64=True)[number : number + 1]:
-                    wrong = _why_wrong(reference(inputs), exact) and wrong
+                    wrong = _why_wrong(reference(inputs), exact, share) and wrong
             if wrong and number:
                 raise Error(KEEPS_STATE.format("a later call gives another result"))
             if wrong:
@@ -71,9 +77,7 @@ def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kerne
 
 
 def _array(tensor: Any) -> np.ndarray:
-    if not isinstance(tensor, torch.Tensor):
-        return np.asarray(tensor)
-    return tensor.detach().to("cpu", copy=True).numpy()  # A tensor that has been viewed by NumPy can never be resized.
+    return copy_to_numpy(tensor) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)
 
 
 def _why_unlike(ours: _Result, theirs: _Result, traced: Traced) -> str | None:
@@ -85,8 +89,10 @@ def _why_unlike(ours: _Result, theirs: _Result, traced: Traced) -> str | None:
     return None
 
 
-def _why_wrong(ours: _Result, theirs: _Result) -> str | None:
-    found = map(mismatch, ours.outputs + ours.written, theirs.outputs + theirs.written)
+def _why_wrong(ours: _Result, theirs: _Result, share: float) -> str | None:
+    found = map(
+        functools.partial(rough_mismatch, share=share), ours.outputs + ours.written, theirs.outputs + theirs.written
+    )
     return next((f"output {n} at {wrong}" for n, wrong in enumerate(found) if wrong), None)
 
 
@@ -131,7 +137,7 @@ class _OnCopies(TorchFunctionMode):
 
     def widened(self, tensor: torch.Tensor) -> torch.Tensor:
         with without_function_modes():
-            return tensor.double() if self._in_float64 and tensor.dtype == torch.float32 else tensor
+            return tensor.double() if self._in_float64 and tensor.is_floating_point() and is_plain(tensor) else tensor
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._copies[id(tensor)]() if id(tensor) in self._copies else self.widened(tensor)

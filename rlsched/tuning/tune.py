@@ -219,10 +219,11 @@ def target_for(name: str, tensors: Sequence[Any]) -> Target:
 
 
 def _constant_values(subject: _Subject) -> dict[str, np.ndarray]:
-    workload, tensors = subject.workload, subject.tensors
-    return {
-        workload.inputs[n].name: tensors[n].detach().to("cpu", copy=True).numpy() for n in workload.constants if tensors
-    }
+    if not (tensors := subject.tensors):
+        return {}
+    from rlsched.frontend.conversions import copy_to_numpy  # It imports torch.
+
+    return {subject.workload.inputs[n].name: copy_to_numpy(tensors[n]) for n in subject.workload.constants}
 
 
 def _strategy(

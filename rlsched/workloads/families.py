@@ -136,6 +136,22 @@ def _elementwise(s: _Sizes) -> str:
     return s.pick(f"gated:{s.rows()},{s.activation()}", f"transpose:b={s.pick(1, 2, 8)},{s.rows()}")
 
 
+def _narrow(s: _Sizes) -> str:
+    make = s.pick(
+        *[_product, _linear, _convolution] * 3, _attention, _normalisation, _depthwise, _softmax, _elementwise
+    )
+    has_integers = make in (_product, _convolution)
+    return f"{make(s)},dtype={s.pick('bfloat16', 'bfloat16', 'float16', 'int8' if has_integers else 'bfloat16')}"
+
+
+def _quantised(s: _Sizes) -> str:
+    sizes = (
+        f"m={s.pick(1, s.like(2, 4, 8, 16), s.like(*_TOKENS)) * s.batch},n={s.like(*_WIDTHS)},k={s.channels(32) * 2}"
+    )
+    form = f"{s.pick('bits=8', 'bits=4,group=32')},dynamic={s.pick(0, 1)}"
+    return f"quantized_linear:{sizes},{form},bias={s.pick(0, 1)},dtype={s.pick('float32', 'bfloat16')}"
+
+
 class Family(NamedTuple):
     make: Callable[[_Sizes], str]
     share: int  # how many of them to train on
@@ -155,6 +171,7 @@ FAMILIES = {
     "attention": Family(_attention, 20),
     "elementwise": Family(_elementwise, 12),
 }
+NARROW_FAMILIES = {"narrow": Family(_narrow, 80), "quantised": Family(_quantised, 80)}
 
 
 def sizes_of(spec: str) -> tuple[int, ...]:
@@ -176,7 +193,7 @@ class Generator:
 
     def draw(self, family: str) -> str:
         while True:
-            spec = FAMILIES[family].make(_Sizes(self.sampler, self._scale.batches))
+            spec = (FAMILIES | NARROW_FAMILIES)[family].make(_Sizes(self.sampler, self._scale.batches))
             try:
                 workload = parse_spec(spec)
             except Error:

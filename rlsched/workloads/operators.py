@@ -6,20 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlsched.errors import Error
+from rlsched.ir.dtypes import is_float
 from rlsched.ops import convolutions, pooling, products, reductions, shapes
 from rlsched.ops.builder import Builder, View
-from rlsched.ops.elementwise import add, multiply, unary
+from rlsched.ops.elementwise import add, clamp, convert, divide, multiply, subtract, unary
 
 Build = Callable[..., View]
 
 # A parameter is a positive whole number unless it is named here, or has a default of False.
-CHOICES = {"activation": ("none", "relu", "gelu", "silu", "sigmoid", "tanh")}
-MAY_BE_ZERO = ("padding", "output_padding")
+CHOICES = {
+    "activation": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
+    "dtype": ("float32", "bfloat16", "float16", "int8", "uint8"),
+}
+MAY_BE_ZERO = ("padding", "output_padding", "group")
 
 
 @dataclass(frozen=True)
 class Operator:
-    """`parameters` are in canonical order, and those in `defaults` may be left out."""
+    """`parameters` are in canonical order, and those in `defaults` may be left out. `dtype` is the builder's."""
 
     summary: str
     example: str
@@ -37,7 +41,7 @@ def _operator(summary: str, example: str) -> Callable[[Build], Build]:
         if parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:  # a convolution, which passes its options on
             parameters[-1:] = list(inspect.signature(_convolution).parameters.values())[3:]
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        names = tuple(p.name for p in parameters)
+        names, defaults["dtype"] = (*(p.name for p in parameters), "dtype"), "float32"
         OPERATORS[build.__name__] = Operator(summary, f"{build.__name__}:{example}", names, defaults, build)
         return build
 
@@ -82,6 +86,11 @@ def _channel_input(y: View, channels_last: bool) -> View:
     return reductions.per_channel(y.builder.input(y.shape[dim], constant=True), y, dim)
 
 
+def stored(x: View) -> View:
+    """Floats in the dtype of the inputs, if that is a float. Sums of narrow integers stay as wide as they are."""
+    return convert(x, x.builder.dtype) if is_float(x.dtype) and is_float(x.builder.dtype) else x
+
+
 def _activated(x: View, activation: str) -> View:
     return x if activation == "none" else unary(activation, x)
 
@@ -108,9 +117,26 @@ def linear_relu(g: Builder, m: int, n: int, k: int) -> View:
     return linear(g, m, n, k, bias=True, activation="relu")
 
 
+@_operator("(m,k) times a quantised constant weight (n,k)", "m=8,n=1024,k=1024,bits=4,group=32")
+def quantized_linear(
+    g: Builder, m: int, n: int, k: int, bits: int = 8, group: int = 0, dynamic: bool = False, bias: bool = False
+) -> View:
+    """Each `group` of a row has a scale and a zero point. With no group, the row has one scale."""
+    if bits not in (4, 8) or (group and k % group) or not is_float(g.dtype):
+        raise Error("a quantised layer takes bits=4 or 8, a group that divides k, and a dtype of floats; change these")
+    x, numbers = g.input(m, k), g.input(n, k, dtype="int8", constant=True, is_int4=bits == 4)
+    weight, groups = numbers.reshaped([n, k // (group or k), group or k]), k // (group or k)
+    scale = g.input(n, groups, 1, constant=True)
+    weight = subtract(weight, g.input(n, groups, 1, dtype="int8", constant=True)) if group else weight
+    if dynamic:
+        step = divide(clamp(reductions.reduce("max", unary("abs", x), -1, True), 1e-7), 127.0)
+        x = multiply(convert(unary("round", multiply(x, divide(1.0, step))), "int8"), step)
+    return products.linear(x, multiply(weight, scale).reshaped([n, k]), g.input(n, constant=True) if bias else None)
+
+
 @_operator("two linear layers with biases, (m,n) through k hidden units and back", "m=128,n=256,k=1024,activation=gelu")
 def mlp(g: Builder, m: int, n: int, k: int, activation: str = "none") -> View:
-    hidden = linear(g, m, k, n, bias=True, activation=activation)
+    hidden = stored(linear(g, m, k, n, bias=True, activation=activation))
     return products.linear(hidden, g.input(n, k, constant=True), g.input(n, constant=True))
 
 

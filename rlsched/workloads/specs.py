@@ -7,7 +7,7 @@ from pathlib import Path
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
 from rlsched.ops.builder import Builder
-from rlsched.workloads.operators import CHOICES, MAY_BE_ZERO, OPERATORS, Operator
+from rlsched.workloads.operators import CHOICES, MAY_BE_ZERO, OPERATORS, Operator, stored
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -18,12 +18,13 @@ def parse_spec(text: str) -> Workload:
         raise Error(f"a spec is a string such as {OPERATORS['matmul'].example!r}, not a {type(text).__name__}")
     try:
         name, arguments = _parse(text.lower())
-        operator, builder = OPERATORS[name], Builder()
+        operator, builder = OPERATORS[name], Builder(str(arguments.get("dtype", "float32")))
         given = [
             key for key in operator.parameters if key in arguments and arguments[key] != operator.defaults.get(key)
         ]
         shown = ",".join(f"{key}={1 if arguments[key] is True else arguments[key]}" for key in given)
-        return builder.workload([operator.build(builder, **arguments)], f"{name}:{shown}")
+        arguments.pop("dtype", None)
+        return builder.workload([stored(operator.build(builder, **arguments))], f"{name}:{shown}")
     except Error as error:
         raise Error(f"in the spec {text.strip()!r}: {error}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rlsched.errors import Error, suggest
-from rlsched.workloads.families import CPU_SCALE, FAMILIES, GPU_SCALE, Generator, Scale
+from rlsched.workloads.families import CPU_SCALE, FAMILIES, GPU_SCALE, NARROW_FAMILIES, Generator, Scale
 from rlsched.workloads.sampler import Sampler
 
 
@@ -56,9 +56,24 @@ def _every_family(seed: int, scale: Scale) -> tuple[list[str], ...]:
 _DRAWS = {"cpu": (3, CPU_SCALE), "cuda": (2, GPU_SCALE)}
 
 
+@functools.cache
+def _narrow(kind: str) -> Suite:
+    seed, scale = _DRAWS[kind]
+    test, held_out, _ = _every_family(seed, scale)
+    generator = Generator(seed + 10, [*RACE.values(), *PAPER.values(), *NARROW_RACE.values(), *test, *held_out], scale)
+    held_out = [generator.draw(name) for _ in range(3) for name in NARROW_FAMILIES]
+    drawn = [[generator.draw(name) for _ in range(family.share)] for name, family in NARROW_FAMILIES.items()]
+    return Suite(generator.sampler.mixed(drawn), held_out)
+
+
 def _broad(kind: str) -> Suite:
-    _, held_out, train = _every_family(*_DRAWS[kind])
-    return Suite(list(train), list(held_out))
+    """Every fifth is narrow, so that any prefix is a fair sample."""
+    _, held_out, wide = _every_family(*_DRAWS[kind])
+    narrow = _narrow(kind).train
+    step = len(wide) // len(narrow)
+    return Suite(
+        [spec for n, own in enumerate(narrow) for spec in (*wide[n * step : (n + 1) * step], own)], [*held_out]
+    )
 
 
 def unseen(kind: str = "cpu") -> list[str]:
@@ -69,6 +84,7 @@ def unseen(kind: str = "cpu") -> list[str]:
 _MAKERS: dict[str, Callable[[], Suite]] = {
     "matmul": _matmul,
     "all": lambda: _broad("cpu"),
+    "narrow": lambda: Suite(*map(list, _narrow("cpu"))),
     "gpu": lambda: _broad("cuda"),
 }
 SUITES = tuple(_MAKERS)
@@ -99,6 +115,22 @@ RACE = {
     "layer_norm": "layer_norm:m=128,n=768",
     "norm": "norm:m=2048,n=2048",
     "attention": "attention:b=12,seq=128,dim=64",
+}
+
+# The forms of a language model's layers. Each is benchmarked at these sizes, on 1, 8 and 256 rows.
+NARROW_FORMS = {
+    "bfloat16": "linear:{},dtype=bfloat16",
+    "float16": "linear:{},dtype=float16",
+    "int8 weights": "quantized_linear:{}",
+    "int8": "quantized_linear:{},dynamic=1",
+    "int4 weights": "quantized_linear:{},bits=4,group=32",
+    "int8 by int4": "quantized_linear:{},bits=4,group=32,dynamic=1",
+}
+NARROW_RACE = {
+    (name, m, n, k): form.format(f"m={m},n={n},k={k}")
+    for name, form in NARROW_FORMS.items()
+    for n, k in ((1536, 576), (2048, 2048), (4096, 1536))
+    for m in (1, 8, 256)
 }
 
 _BN_RELU = "bias=1,scale_shift=1,activation=relu,channels_last=1"

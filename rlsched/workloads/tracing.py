@@ -48,7 +48,7 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
         outputs.append(tracer.output(result))
         return len(outputs) - 1
 
-    with contextlib.closing(tracer), tracer.prepared():
+    with contextlib.closing(tracer), tracer.prepared(), _autocast_for(examples):
         inputs = [tracer.input(n, example, n in chosen) for n, example in enumerate(examples)]
         try:
             with Snapshot(fn) as state:
@@ -73,3 +73,10 @@ def trace(fn: Callable[..., Any], example_inputs: Sequence[torch.Tensor], consta
         return Traced(builder.workload([*outputs, *flags.values()], name), tuple(tracer.tape.captured), structure)
     except Overwritten as error:
         raise tracer.in_place(error.position) from None
+
+
+def _autocast_for(examples: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """The stand-ins are on the CPU, where a GPU's autocast would not reach them."""
+    if not any(getattr(example, "is_cuda", False) for example in examples):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"))

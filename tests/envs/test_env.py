@@ -36,6 +36,7 @@ SPECS = [
     "row_sum:m=9,n=1009",
     "softmax:m=3,n=1009",
     "conv2d:n=1,h=7,w=18,ci=4,co=18,kernel=3,padding=1",
+    "quantized_linear:m=13,n=20,k=64,bits=4,group=16,dynamic=1,dtype=bfloat16",
 ]
 # Limits so tight that many moves are masked.
 TIGHT = dataclasses.replace(targets.resolve("cpu"), max_scratch_bytes=6000, max_unrolled=40)
@@ -216,10 +217,10 @@ def test_turning_pages_is_free_until_all_have_been_seen():
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 def test_free_mode_offers_every_primitive(target):
-    moves = make(["linear_relu:m=20,n=50,k=4"], target, mode="free").unwrapped._state.moves()
+    moves = make(["linear_relu:m=20,n=50,k=4,dtype=bfloat16"], target, mode="free").unwrapped._state.moves()
     offered = {move.subject.step[0] for move in moves[1:] if move.is_legal}
-    # A GPU's annotations belong to loops that hold other stages.
-    assert set(PRIMITIVES) - offered <= ({"bind"} if target == "cpu" else {"parallel", "annotate"})
+    # A GPU's annotations belong to loops that hold other stages, and tensorize waits for a register tile.
+    assert set(PRIMITIVES) - offered <= {"tensorize", *(["bind"] if target == "cpu" else ["parallel", "annotate"])}
 
 
 @pytest.mark.parametrize("spec", SPECS[1:4])

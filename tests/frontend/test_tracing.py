@@ -395,8 +395,8 @@ def write_to_overlapping_rows(x):
         (nn.Dropout(), r"dropout is in training mode.*\.eval\(\)"),
         (nn.BatchNorm1d(5), r"batch_norm is in training mode.*\.eval\(\)"),
         (lambda x: F.batch_norm(x, x[0] * 1, x[1] * 1, training=True), "batch_norm is in training mode"),
-        (lambda x: x.double(), "float64, but kernels compute in float32"),
-        (nn.Linear(5, 2).half(), r"parameter, buffer or captured tensor is float16.*\.float\(\)"),
+        (lambda x: x.double(), "float64, which kernels do not take"),
+        (nn.Linear(5, 2).double(), r"parameter, buffer or captured tensor is float64.*\.float\(\)"),
         (lambda x: x[:0], "is empty"),
         (lambda x: x @ x, r"in matmul: cannot multiply the shapes \(4, 5\) and \(4, 5\)"),
         (lambda x: x + x.T, r"in add: the shapes \(4, 5\) and \(5, 4\) do not broadcast"),
@@ -423,8 +423,8 @@ def test_what_cannot_be_traced_is_refused_and_changes_nothing(fn, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((torch.exp, [torch.ones(2).half()]), r"example input 0 is float16.*\.float\(\)"),
-        ((torch.exp, [torch.ones(2, dtype=torch.uint8)]), "example input 0 is uint8"),
+        ((torch.exp, [torch.ones(2).to(torch.float8_e5m2)]), r"example input 0 is float8_e5m2.*\.float\(\)"),
+        ((torch.exp, [torch.ones(2, dtype=torch.uint16)]), "example input 0 is uint16"),
         ((torch.exp, [torch.ones(2, 0)]), r"shape \(2, 0\) and is empty"),
         ((torch.exp, [torch.eye(2).to_sparse()]), "give a dense tensor"),
         ((torch.add, [torch.ones(2), 1.5]), "example input 1 is float, not a tensor"),

@@ -113,11 +113,11 @@ def test_batch_norm_in_training_keeps_its_statistics():
     assert_same(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("case", ["gradients are needed", "not float64", "autocast"])
+@pytest.mark.parametrize("case", ["gradients are needed", "do not take float64"])
 def test_what_kernels_cannot_do_runs_in_pytorch_with_one_warning(case):
     dtype = torch.float64 if "64" in case else torch.float32
-    fast, context = compiled(model := network().to(dtype)), torch.autocast("cpu", enabled=case == "autocast")
-    with warnings.catch_warnings(record=True) as caught, context, torch.set_grad_enabled("gradients" in case):
+    fast = compiled(model := network().to(dtype))
+    with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled("gradients" in case):
         warnings.simplefilter("always")
         for rows in (6, 6, 7, 7, 7):
             x = batch(rows)[0].to(dtype)

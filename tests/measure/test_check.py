@@ -5,8 +5,8 @@ import pytest
 
 from rlsched.ir.expr import call, select
 from rlsched.ir.workload import Graph
-from rlsched.measure import check
-from rlsched.measure.check import Bench, inputs_and_answers, mismatch
+from rlsched.measure.check import Bench, inputs_and_answers
+from rlsched.measure.comparison import mismatch
 from rlsched.schedule import Schedule
 from tests.backends.cpu.harness import HOST, run
 
@@ -58,7 +58,7 @@ def test_special_values_match_only_themselves(ours, theirs):
 
 
 def test_integers_match_exactly_in_every_piece(monkeypatch):
-    monkeypatch.setattr(check, "_PIECE", 4)
+    monkeypatch.setattr("rlsched.measure.comparison._PIECE", 4)
     expected = np.full((3, 3), 2**60)
     assert mismatch(expected + (np.arange(9).reshape(3, 3) == 8), expected).startswith("[2, 2] is")
 
@@ -99,4 +99,4 @@ def test_the_checks_inputs_leave_some_outputs_unmasked(function):
     x, hidden = g.input((200,)), g.input((200,), "bool")
     workload = g.workload(g.compute((200,), lambda i: select(hidden[i], -np.inf, function(x[i]))))
     (answer,) = inputs_and_answers(workload)[1]
-    assert 50 < np.isfinite(answer).sum() < 150
+    assert 50 < np.isfinite(answer.values).sum() < 150

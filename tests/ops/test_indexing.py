@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import rlsched
 from rlsched.ir.expr import lookup
-from rlsched.measure.check import mismatch
+from rlsched.measure.comparison import mismatch
 from rlsched.schedule import Schedule, cache_write, compute_at, inline
 from rlsched.space import Space
 from rlsched.workloads.tracing import trace

@@ -12,7 +12,8 @@ import pytest
 
 from rlsched import backends
 from rlsched.errors import Error, ScheduleError
-from rlsched.ir.expr import DTYPE_BYTES, ZERO, Var, all_of, call, cast, const, select
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import ZERO, Var, all_of, call, cast, const, select
 from rlsched.ir.rewrite import substitute
 from rlsched.ir.workload import Graph
 from rlsched.lower import For, Kind, map_statements, steps

@@ -245,7 +245,7 @@ def test_a_primitive_leaves_its_argument_alone_and_the_trace_prints_as_python():
         ([("storage_align", "t1", 0, 8, 8)], "offset from 0"),
         ([("storage_align", "t1", 1, 8)], "align an outer dimension"),
         ([("storage_align", "t1", 0, 1 << 40)], "past the limit of 16 GiB"),
-        ([("tensorize", "t1")], "unknown primitive"),
+        ([("skew", "t1")], "unknown primitive"),
         ([("split", "t1")], "malformed step"),
         ([()], "malformed step"),
     ],

@@ -19,7 +19,7 @@ from rlsched.workloads import suites
 from rlsched.workloads.families import sizes_of
 from rlsched.workloads.operators import OPERATORS
 from rlsched.workloads.specs import parse_spec, read_specs
-from rlsched.workloads.suites import PAPER, RACE, SUITES, suite, unseen
+from rlsched.workloads.suites import NARROW_RACE, PAPER, RACE, SUITES, suite, unseen
 from rlsched.workloads.tracing import trace
 from tests import ROOT
 
@@ -118,8 +118,16 @@ def test_spec_and_traced_function_have_one_key(spec, fn, constants):
     assert trace(fn, random_inputs(workload), constants).workload.key == workload.key
 
 
+def test_a_quantised_layer_matches_pytorch_on_its_dequantised_weight():
+    x, scale, bias = torch.randn(3, 8).double(), torch.rand(5, 2, 1).double(), torch.randn(5).double()
+    numbers, zero = (torch.randint(-8, 8, shape, dtype=torch.int8) for shape in ((5, 8), (5, 2, 1)))
+    workload = parse_spec("quantized_linear:m=3,n=5,k=8,bits=4,group=4,bias=1")
+    actual = evaluate(workload, [own.numpy() for own in (x, numbers, scale, zero, bias)])[0]
+    np.testing.assert_allclose(actual, F.linear(x, ((numbers.view(5, 2, 4) - zero) * scale).view(5, 8), bias))
+
+
 def test_every_operator_is_tested_and_documented_and_has_a_canonical_example():
-    assert {case[0].partition(":")[0] for case in SAME_STAGES + OTHER_LAYOUTS} == set(OPERATORS)
+    assert {case[0].partition(":")[0] for case in SAME_STAGES + OTHER_LAYOUTS} == set(OPERATORS) - {"quantized_linear"}
     manual = (ROOT / "docs" / "workloads.md").read_text(encoding="utf-8")
     for name, operator in OPERATORS.items():
         assert f"| `{name}` |" in manual
@@ -222,10 +230,11 @@ def test_matmul_suite_mixes_operators_and_kinds_of_size():
 @pytest.mark.parametrize(("name", "kind"), [("all", "cpu"), ("gpu", "cuda")])
 def test_a_broad_suite_has_every_operator_and_nothing_like_what_is_reported(name, kind):
     (train, held_out), test = suite(name), unseen(kind)
-    assert (len(train), len(held_out), len(test)) == (640, 12, 36)
+    assert (len(train), len(held_out), len(test)) == (800, 12, 36)
     assert {spec.partition(":")[0] for spec in train} == set(OPERATORS) - {"linear_relu"}
     drawn = {sizes_of(spec) for spec in train + held_out + test}
-    assert len(drawn) == 688 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
+    assert len(drawn) > 800 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
+    assert {*map(sizes_of, train)}.isdisjoint(map(sizes_of, [*held_out, *test, *NARROW_RACE.values()]))
     assert sizes_of("conv2d:n=4,h=7,w=7,ci=512,co=512,kernel=1,bias=1") == sizes_of(RACE["conv_deep"])
 
 

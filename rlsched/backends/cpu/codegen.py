@@ -5,7 +5,8 @@ outputs, the folded buffers, and last a scratch area, so that a kernel holds no 
 """
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from rlsched.backends.cpu.memory import ZEROS, MemoryWriter, Prefetching
 from rlsched.backends.cpu.pressure import BARRIER, pieces
@@ -14,7 +15,19 @@ from rlsched.errors import Error
 from rlsched.ir.buffer import REGISTER, Buffer
 from rlsched.ir.expr import TRUE, Load, Var
 from rlsched.ir.rewrite import loads
-from rlsched.lower.program import Allocate, Body, For, If, Program, Statement, Store, expressions, walk, when
+from rlsched.lower.program import (
+    Allocate,
+    Body,
+    For,
+    If,
+    Instruction,
+    Program,
+    Statement,
+    Store,
+    expressions,
+    walk,
+    when,
+)
 from rlsched.schedule.state import PARALLEL, SERIAL, note
 from rlsched.targets import CpuTarget
 
@@ -68,6 +81,9 @@ class _Module:
         function.scratch = function.field("ptr", len(arguments))
         for buffer in program.temporaries:
             function.pointers[buffer.name] = function.take(aligned(buffer.nbytes))
+        for intrinsic in dict.fromkeys(own.intrinsic for own in walk(body) if isinstance(own, Instruction)):
+            function.paste(intrinsic.prologue, {})
+            self.declarations.update(f"; needs {feature}" for feature in intrinsic.features)  # for an export's header
         function.block(body)
         self.scratch_bytes = max(self.scratch_bytes, function.used + _scratch_bytes(body, self.target.threads))
         function.finish(f"void @{name}(ptr %frame)")
@@ -87,6 +103,7 @@ class _Function(MemoryWriter):
         self.scratch, self.used = "", 0
         self._stack: dict[Buffer, str] = {}
         self._allocas: list[str] = []
+        self._pasted: dict[tuple[str, str], str] = {}
 
     def finish(self, signature: str) -> None:
         lines = [f"\ndefine {signature} #0 {{", "entry:", *self._allocas, *self.lines, "  ret void", "}"]
@@ -133,6 +150,8 @@ class _Function(MemoryWriter):
                 self._statements(when(place.mask, (Store(Load(place.buffer, place.indices, TRUE), value),)))
             case Store():
                 self.stores([statement])
+            case Instruction():
+                self._instruction(statement)
             case Allocate():
                 self._allocate((statement,))
             case If():
@@ -146,6 +165,29 @@ class _Function(MemoryWriter):
                 self.prefetching = around
             case _:
                 raise Error("this schedule binds GPU threads or shares memory among them; use a CUDA target")
+
+    def _instruction(self, statement: Instruction) -> None:
+        intrinsic, place, operands, lanes = statement
+        pairs = zip((place, *operands), lanes, strict=True)
+        total, a, b = (self.splat(self.statement_value(value, lane), lane.extent) for value, lane in pairs)
+        names = self.paste(intrinsic.llvm, {"%acc": total.name, "%a": a.name, "%b": b.name})
+        self.lane = lanes[0]
+        self._write(place, total._replace(name=names["%result"]))
+        self.loaded.pop(place.buffer, None)
+
+    def paste(self, llvm: str, given: Mapping[str, str]) -> dict[str, str]:
+        """Emit an intrinsic's lines, except those that this block has had. Returns the new name of each value."""
+        names = dict(given)
+        for line in filter(None, map(str.strip, llvm.splitlines())):
+            if line.startswith("declare "):
+                self.module.declarations.add(line)
+                continue
+            name, _, text = map(str.strip, line.partition("="))
+            text = re.sub(r"%[\w.]+", lambda found: names[found[0]], text)
+            if (key := (self.label, text)) not in self._pasted:
+                self._pasted[key] = self.emit(text)
+            names[name] = self._pasted[key]
+        return names
 
     def _allocate(self, body: Body) -> None:
         before = self.used

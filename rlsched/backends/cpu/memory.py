@@ -1,19 +1,22 @@
 """Loads and stores as LLVM instructions: scalar, adjacent, strided and masked."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rlsched.backends.cpu.transpose import Quads, find_quads, lane_stride
 from rlsched.backends.cpu.values import Value, ValueWriter, stored_type
 from rlsched.ir.buffer import REGISTER, Buffer
-from rlsched.ir.expr import DTYPE_BYTES, FALSE, TRUE, Expr, Load, Var, affine, const, terms_of
+from rlsched.ir.dtypes import DTYPE_BYTES, is_narrow
+from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Var, affine, const, terms_of
 from rlsched.ir.rewrite import substitute
 from rlsched.lower.program import Store
 
 Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset)
 
-# A masked-off load reads this constant in place of its buffer. It is as long as the longest vector.
-ZEROS = "@zero = private constant [16 x i64] zeroinitializer, align 8"
+# A masked-off load reads this constant in place of its buffer.
+_ZERO_BYTES = 128
+ZEROS = f"@zero = private constant [{_ZERO_BYTES // 8} x i64] zeroinitializer, align 8"
 _LINE_BYTES = 64
 
 
@@ -30,10 +33,14 @@ class MemoryWriter(ValueWriter):
         super().__init__(declarations, isa)
         self.pointers: dict[str, str] = {}
         self.addresses: dict[tuple[str, Address], str] = {}
-        self._has_masks = isa in ("avx512", "avx2")  # Without masked loads, LLVM would branch for each lane.
+        self._isa = isa
         self._splits_stores = isa != "avx512"  # AMD's AVX2 takes a dozen cycles over a masked store.
         self._quads: Quads = {}
         self.prefetching: Prefetching | None = None
+
+    def _has_masks(self, buffer: Buffer) -> bool:
+        """Without masked loads, LLVM would branch for each lane."""
+        return self._isa == "avx512" or (self._isa == "avx2" and not is_narrow(buffer.dtype))
 
     def stores(self, run: Sequence[Store]) -> None:
         """Emit consecutive stores that have the same lanes. Scalar stores must have no mask."""
@@ -90,10 +97,11 @@ class MemoryWriter(ValueWriter):
         pointer = self._pointer(buffer, address)
         if self.prefetching and lanes > 1 and buffer.scope != REGISTER:
             self._prefetch(buffer, address, *self.prefetching)
-        if on is not None and lanes > 1 and (on.lanes > 1 or self._has_masks):
+        if on is not None and lanes > 1 and (on.lanes > 1 or self._has_masks(buffer) or lanes * align > _ZERO_BYTES):
             name, idle = f"llvm.masked.load.{result.suffix}.p0", f"{result.type} zeroinitializer"
             name = self.intrinsic(name, result.type, pointer, f"i32 {align}", self.splat(on, lanes), idle)
-            return self._fenced(result._replace(name=name))
+            # LLVM 22 folds a masked load into an operation with the same mask, and may split it off again unmasked.
+            return self.fenced(result._replace(name=name))
         if on is not None:
             pointer = f"ptr {self.emit(f'select {on}, {pointer}, ptr @zero')}"
         return result._replace(name=self.emit(f"load {result.type}, {pointer}, align {align}"))
@@ -108,19 +116,6 @@ class MemoryWriter(ValueWriter):
             lines.add(line)
             ahead = self._pointer(buffer, (terms, offset + step * distance))
             self.intrinsic("llvm.prefetch.p0", "void", ahead, "i32 0", "i32 3", "i32 1")  # data, to read, into L1
-
-    def _fenced(self, value: Value) -> Value:
-        """LLVM 22 folds a masked load into an operation with the same mask, and may split it off again unmasked.
-
-        A fence costs no instruction and stops the folding. It takes floats only; bytes are only ever compared.
-        """
-        if value.scalar == "i8":
-            return value
-        real = value._replace(scalar={"i32": "float", "i64": "double"}.get(value.scalar, value.scalar))
-        if real != value:
-            real = self._fenced(real._replace(name=self.emit(f"bitcast {value} to {real.type}")))
-            return value._replace(name=self.emit(f"bitcast {real} to {value.type}"))
-        return value._replace(name=self.intrinsic(f"llvm.arithmetic.fence.{value.suffix}", value.type, value))
 
     def load(self, load: Load) -> Value:
         known = self.computed if load.looks_up else self.loaded.setdefault(load.buffer, {})
@@ -140,19 +135,42 @@ class MemoryWriter(ValueWriter):
         if lane is None or lane not in index.vars:
             return self._read_one(buffer, terms_of(index), mask)
         result, stride = Value("zeroinitializer", stored_type(buffer.dtype), lane.extent), lane_stride(index, lane)
-        if stride == 1 and (self._has_masks or lane not in mask.vars):
+        if stride == 1 and (self._has_masks(buffer) or lane not in mask.vars):
             return self._fetch(buffer, self._address(index), lane.extent, None if mask is TRUE else self.value(mask))
-        if stride == 2 and (self._has_masks or mask is TRUE):
+        if stride == 2 and (self._has_masks(buffer) or mask is TRUE):
             return self._read_even(buffer, self._address(index), lane.extent, mask)
-        if (self._has_masks and mask.vars - {lane}) or (stride is None and index.looks_up):
+        if (self._has_masks(buffer) and mask.vars - {lane}) or (stride is None and index.looks_up):
             name, align = f"llvm.masked.gather.{result.suffix}.v{lane.extent}p0", DTYPE_BYTES[buffer.dtype]
             pointers, on = self._pointer(buffer, terms_of(index)), self.splat(self.value(mask), lane.extent)
             return result._replace(name=self.intrinsic(name, result.type, pointers, f"i32 {align}", on, result))
+        if is_narrow(buffer.dtype) and stride in (None, 1):
+            return self._read_runs(buffer, index, mask, result)
         # Scalar loads are quicker than a gather on most CPUs.
         for n in range(lane.extent):
             if (own := self._in_lane(mask, n)) is not FALSE:
                 one = self._read_one(buffer, self._address(index, n), own)
                 result = result._replace(name=self.emit(f"insertelement {result}, {one}, i32 {n}"))
+        return result
+
+    def _read_runs(self, buffer: Buffer, index: Expr, mask: Expr, result: Value) -> Value:
+        """Load each run of adjacent elements that have one mask, and shuffle them into their lanes."""
+        lanes = result.lanes
+        wanted: dict[tuple[Expr, tuple[tuple[Expr, int], ...]], dict[int, int]] = {}  # the offset for each lane
+        for n in range(lanes):
+            if (own := self._in_lane(mask, n)) is not FALSE:
+                terms, offset = self._address(index, n)
+                wanted.setdefault((own, terms), {})[n] = offset
+        for (own, terms), offsets in wanted.items():
+            for _, group in itertools.groupby(enumerate(sorted({*offsets.values()})), lambda pair: pair[1] - pair[0]):
+                run = [offset for _, offset in group]
+                value = self._fetch(buffer, (terms, run[0]), len(run), None if own is TRUE else self.value(own))
+                places = {n: offset - run[0] for n, offset in offsets.items() if run[0] <= offset <= run[-1]}
+                if len(run) == 1:
+                    for n in places:
+                        result = result._replace(name=self.emit(f"insertelement {result}, {value}, i32 {n}"))
+                    continue
+                spread = self._shuffle(value, value, [places.get(n, 0) for n in range(lanes)])
+                result = self._shuffle(result, spread, [n + lanes * (n in places) for n in range(lanes)])
         return result
 
     def _read_one(self, buffer: Buffer, address: Address, mask: Expr) -> Value:

@@ -9,10 +9,11 @@ import numpy as np
 
 from rlsched.backends.cpu.vector_math import EXPANSIONS
 from rlsched.errors import Error
-from rlsched.ir.arithmetic import guarded_division, with_rounded_terms
+from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
 from rlsched.ir.buffer import Buffer
+from rlsched.ir.conversions import bits_of, by_bits
+from rlsched.ir.dtypes import DTYPE_BYTES, DTYPES, is_float, is_narrow
 from rlsched.ir.expr import (
-    DTYPE_BYTES,
     INDEX,
     Affine,
     Call,
@@ -24,13 +25,19 @@ from rlsched.ir.expr import (
     call,
     cast,
     const,
-    is_float,
+    narrowest,
     select,
     terms_of,
 )
 from rlsched.ir.rewrite import substitute
+from rlsched.targets.cpu import INSTRUCTION_SETS
 
-TYPES = {"bool": "i1", INDEX: "i64", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
+# A narrow float is held as its bits.
+TYPES = {name: f"i{8 * size}" for name, size in DTYPE_BYTES.items()} | {
+    "bool": "i1",
+    "float32": "float",
+    "float64": "double",
+}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 # A product is never fused into a subtraction. In `x * s - max(x * s)` that would leave the product's rounding error.
 _FLOAT_OPS = {
@@ -40,7 +47,7 @@ _FLOAT_OPS = {
 _INTEGER_OPS = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "shl": "shl", "ashr": "ashr",
     "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne", "floordiv": "udiv", "mod": "urem",
-    "quotient": "sdiv", "remainder": "srem",
+    "quotient": "sdiv", "remainder": "srem", "bitand": "and", "bitor": "or",
 }  # fmt: skip
 
 
@@ -63,8 +70,6 @@ class Value(NamedTuple):
 
 
 def stored_type(dtype: str) -> str:
-    if dtype not in TYPES:
-        raise Error(f"kernels cannot compute in {dtype} yet; use float32")
     return "i8" if dtype == "bool" else TYPES[dtype]
 
 
@@ -72,6 +77,8 @@ def stored_type(dtype: str) -> str:
 def _literal(value: Const) -> str:
     if not is_float(value.dtype):
         return str(value.value)
+    if is_narrow(value.dtype):
+        return str(bits_of(value))
     with np.errstate(over="ignore"):
         return "0x" + struct.pack(">d", np.array(value.value).astype(value.dtype)).hex()
 
@@ -103,7 +110,8 @@ class ValueWriter(abc.ABC):
     """Writes the instructions of one function, reusing each computed value for as long as it stays valid."""
 
     def __init__(self, declarations: set[str], isa: str) -> None:
-        self._has_scalef = isa == "avx512"
+        self._lanes = INSTRUCTION_SETS[isa][2]
+        self._has_scalef, self._has_halves = isa == "avx512", isa != "sse"
         self.lines: list[str] = []
         self.label = "entry"  # of the block being written
         self.indices: dict[Expr, Value] = {}  # everything that reads no memory
@@ -145,6 +153,19 @@ class ValueWriter(abc.ABC):
             self.splats[wide] = wide._replace(name=name)
         return self.splats[wide]
 
+    def fenced(self, value: Value) -> Value:
+        """The same value, which LLVM does not combine with its uses. That costs no instruction.
+
+        A fence takes floats only. A narrow value is left as it is, since no arithmetic reads one.
+        """
+        if value.scalar in ("i8", "i16"):
+            return value
+        real = value._replace(scalar={"i32": "float", "i64": "double"}.get(value.scalar, value.scalar))
+        if real != value:
+            real = self.fenced(real._replace(name=self.emit(f"bitcast {value} to {real.type}")))
+            return value._replace(name=self.emit(f"bitcast {real} to {value.type}"))
+        return value._replace(name=self.intrinsic(f"llvm.arithmetic.fence.{value.suffix}", value.type, value))
+
     def statement_value(self, expr: Expr, lane: Var | None = None) -> Value:
         self.lane, self.computed = lane, {}
         # Operands first, so that the depth of the recursion does not grow with that of the expression.
@@ -154,7 +175,6 @@ class ValueWriter(abc.ABC):
 
     def value(self, expr: Expr) -> Value:
         if isinstance(expr, Const):
-            stored_type(expr.dtype)
             return Value(_literal(expr), TYPES[expr.dtype])
         if isinstance(expr, Load):
             return self.load(expr)
@@ -206,6 +226,10 @@ class ValueWriter(abc.ABC):
             # The last two arguments select every lane and the current rounding mode.
             arguments = (number, power, number, "i16 -1", "i32 4")
             return number._replace(name=self.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", number.type, *arguments))
+        if expr.op == "cast" and self._has_halves and "float16" in (expr.dtype, expr.args[0].dtype):
+            return self._half(self.value(expr.args[0]))
+        if (nibble := self._nibble(expr)) is not None:
+            return nibble
         if (simpler := _expand(expr)) is not None:
             return self.value(simpler)
         op, source = expr.op, expr.args[0].dtype
@@ -215,7 +239,6 @@ class ValueWriter(abc.ABC):
         opcodes = _FLOAT_OPS if is_float(source) else _INTEGER_OPS
         if op in opcodes:
             return self.instruction(opcodes[op], operands)
-        stored_type(expr.dtype)
         lanes = max(operand.lanes for operand in operands)
         operands = [self.splat(operand, lanes) for operand in operands]
         result = Value("", TYPES[expr.dtype], lanes)
@@ -231,6 +254,27 @@ class ValueWriter(abc.ABC):
             function = {"abs": "fabs", "min": "smin", "max": "smax"}.get(op, op)
             name = self.intrinsic(f"llvm.{function}.{result.suffix}", result.type, *operands)
         return result._replace(name=name)
+
+    def _nibble(self, expr: Call) -> Value | None:
+        """Half of a byte as an int32. LLVM alone would widen each half, where widening the byte serves both."""
+        if not (expr.op == "cast" and isinstance(half := expr.args[0], Call) and half.dtype == "uint4"):
+            return None
+        (number,) = half.args if half.op == "cast" else (half,)
+        is_high = isinstance(number, Call) and number.op == "truncdiv" and number.args[1] is const(16, "int32")
+        byte = number.fields[1][0] if is_high else number
+        if narrowest(byte).dtype != "uint8" or not 1 < (wide := self.value(byte)).lanes <= self._lanes:
+            return None
+        return self.instruction(
+            "lshr" if is_high else "and", [self.fenced(wide), Value("4" if is_high else "15", "i32")]
+        )
+
+    def _half(self, value: Value) -> Value:
+        """From the bits of a float16 to a float32, or back."""
+        widening = [("bitcast", "half"), ("fpext", "float")]
+        for opcode, scalar in widening if value.scalar == "i16" else [("fptrunc", "half"), ("bitcast", "i16")]:
+            result = value._replace(scalar=scalar)
+            value = result._replace(name=self.emit(f"{opcode} {value} to {result.type}"))
+        return value
 
     def _float_remainder(self, a: Expr, b: Expr) -> Value:
         """Compute fmod in float64, which is exact while the quotient is small.
@@ -280,13 +324,13 @@ def _expand(expr: Call) -> Expr | None:
         return Call("eq", (a, const(False, "bool")), "bool")
     if op in ("neg", "abs") and not is_float(expr.dtype):
         return 0 - a if op == "neg" else call("max", a, 0 - a)
-    if op == "cast" and expr.dtype == "bool":
-        return call("ne", a, 0)
-    return None
+    if op == "cast":
+        return call("ne", a, 0) if expr.dtype == "bool" else by_bits(expr)
+    return ungrouped(expr) if op == "grouped" else None
 
 
 def _conversion(source: str, dtype: str) -> str:
-    if source == "bool":
+    if DTYPES[source].kind in ("bool", "unsigned"):
         return "uitofp" if is_float(dtype) else "zext"
     if is_float(source) != is_float(dtype):
         return "fptosi" if is_float(source) else "sitofp"

@@ -9,7 +9,8 @@ from rlsched.backends.cuda.copies import PRELUDE, can_copy
 from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, vector_type
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
-from rlsched.ir.expr import DTYPE_BYTES, INDEX, TRUE, Call, Expr, Hole, Load, Var, const, is_float
+from rlsched.ir.dtypes import DTYPE_BYTES, is_float
+from rlsched.ir.expr import INDEX, TRUE, Call, Expr, Hole, Load, Var, const
 from rlsched.ir.rewrite import children, loads, nodes, rewrite, substituter
 from rlsched.lower.program import (
     Allocate,

@@ -1,7 +1,8 @@
 """Asynchronous copies from global to shared memory, which sm_80 and later have."""
 
 from rlsched.ir.buffer import GLOBAL
-from rlsched.ir.expr import DTYPE_BYTES, Expr, Load
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import Expr, Load
 
 # A copy that is not `on` does nothing, and one that is not `wanted` writes zeros. A predicate costs less than the
 # branch that C++ would put around the instruction. Only copies of 16 bytes can bypass the L1 cache.

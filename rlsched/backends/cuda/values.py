@@ -8,13 +8,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlsched.backends.cuda.names import Names
-from rlsched.errors import Error
-from rlsched.ir.arithmetic import guarded_division, with_rounded_terms
+from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
 from rlsched.ir.buffer import GLOBAL, SHARED
-from rlsched.ir.expr import INDEX, TRUE, Affine, Call, Const, Expr, Load, Var, const, is_float, terms_of
+from rlsched.ir.conversions import bits_of, by_bits
+from rlsched.ir.dtypes import is_float, is_narrow
+from rlsched.ir.expr import INDEX, TRUE, Affine, Call, Const, Expr, Load, Var, const, terms_of
 from rlsched.ir.rewrite import children, nodes, rewrite
 
-_TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
+# A narrow float is held as its bits, so that the source needs no header.
+_TYPES = {
+    "bool": "bool", "uint4": "unsigned char", "uint8": "unsigned char", "int8": "signed char", "int16": "short",
+    "int32": "int", "int64": "long long", "float16": "short", "bfloat16": "short", "float32": "float",
+    "float64": "double",
+}  # fmt: skip
+_BITWISE = {"bitand": "&", "bitor": "|", "ashr": ">>", "shl": "<<"}
 
 # How tightly a piece of text binds.
 _LOOSE, _OR, _AND, _COMPARE, SUM, _PRODUCT, _PREFIX, _ATOM = range(8)
@@ -26,8 +33,6 @@ _INFIX = {
 
 
 def c_type(dtype: str) -> str:
-    if dtype not in _TYPES:
-        raise Error(f"kernels cannot compute in {dtype} yet; use float32")
     return _TYPES[dtype]
 
 
@@ -49,6 +54,8 @@ def _literal(constant: Const) -> str:
         suffix = "LL" * (dtype == "int64")
         # The most negative integer has no literal.
         return f"({value + 1}{suffix} - 1)" if value in (-(2**31), -(2**63)) else f"{value}{suffix}"
+    if is_narrow(dtype):
+        return str(bits_of(constant))
     with np.errstate(over="ignore"):
         rounded = np.array(value).astype(dtype)[()]
     if np.isfinite(rounded):
@@ -62,6 +69,10 @@ def expanded(expr: Expr) -> Expr:
         return rounded
     if isinstance(expr, Call) and expr.op in ("truncdiv", "fmod") and not is_float(expr.dtype):
         return guarded_division(expr)
+    if isinstance(expr, Call) and expr.op == "cast" and (converted := by_bits(expr)) is not None:
+        return converted
+    if isinstance(expr, Call) and expr.op == "grouped":
+        return ungrouped(expr)
     return expr
 
 
@@ -125,8 +136,6 @@ class Writer:
         return text if own >= rank else f"({text})"
 
     def _ranked(self, expr: Expr) -> tuple[str, int]:
-        if expr.dtype != INDEX:
-            c_type(expr.dtype)
         if expr in self.known:
             return self.known[expr], _ATOM
         match expr:
@@ -177,7 +186,12 @@ class Writer:
             case "lookup":
                 number = self.text(first, _PREFIX)
                 return f"{number} < 0 ? 0 : {number} > {expr.hi} ? {expr.hi} : ({self.index_type}){number}", _LOOSE
-            case "cast":
+            case "bitcast" if "float32" in (expr.dtype, first.dtype):
+                return f"{'__int_as_float' if is_float(expr.dtype) else '__float_as_int'}({self.text(first)})", _ATOM
+            case "bitand" | "bitor" | "ashr" | "shl":
+                bits = "(unsigned)" * (op == "shl") + self.text(first, _PREFIX)
+                return f"(int)({bits} {_BITWISE[op]} {self.text(last, _PREFIX)})", _PREFIX
+            case "cast" | "bitcast":
                 return f"({c_type(expr.dtype)}){self.text(first, _PREFIX)}", _PREFIX
             case "neg" | "not":
                 return ("-" if op == "neg" else "!") + self.text(first, _ATOM), _PREFIX

@@ -8,6 +8,7 @@ _HERTZ = 3e9
 _FMA_LATENCY, _ISSUE_WIDTH = 4, 5
 # From L2, and from beyond it. Both exceed the real bandwidth, because prefetching hides much of the traffic.
 _L2_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 100, 40
+_EXPANSION_CYCLES = 0.4
 _FORK_CYCLES, _CALL_CYCLES = 5000, 3000
 
 
@@ -15,6 +16,7 @@ def seconds(c: Counts) -> float:
     tile, lanes, reduces, write = c.tile, c.machine.lanes, c.nest.stage.reducer is not None, c.streams[-1]
     traffic = tile.loads + tile.broadcasts + tile.strided * lanes + 2 * tile.spilled
     arithmetic = tile.operations * max(1, c.uses.cost) / 2 if reduces else 0.9 * tile.operations * c.uses.cost
+    arithmetic = (tile.operations * tile.cycles or arithmetic) + _EXPANSION_CYCLES * tile.expansions
     chain = _FMA_LATENCY * tile.copies / tile.accumulators if reduces else 0
     step = max(arithmetic, traffic / 2, chain, (2 * arithmetic + traffic + 2 / c.unroll) / _ISSUE_WIDTH)
     step += 0.3 * tile.loads + 0.2 * tile.broadcasts + 0.03 * tile.strided * lanes + 0.7 / c.unroll

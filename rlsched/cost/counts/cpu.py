@@ -9,8 +9,9 @@ from rlsched.cost.memory import Digit, Stream, digits, footprint, is_scratch, st
 from rlsched.ir.buffer import Buffer
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import Pattern, pattern
+from rlsched.schedule.intrinsics import covered
 from rlsched.schedule.state import PARALLEL, VECTOR, Nest, note
-from rlsched.schedule.tile import tile_cuts
+from rlsched.schedule.tile import group_cut, tile_cuts
 from rlsched.space.facts import LINE_BYTES, WAY_BYTES
 from rlsched.targets import CpuTarget
 
@@ -37,6 +38,8 @@ class RegisterTile(NamedTuple):
     loads: float
     broadcasts: float
     strided: float
+    expansions: float  # operations that widen the operands
+    cycles: float  # of each operation, if it is an intrinsic
 
 
 class Footprint(NamedTuple):
@@ -128,6 +131,7 @@ def _count(
     mean: dict[str, float] = {}
     nominal: dict[str, int] = {}
     steps, held, copies, lane_fill = points, 1, 1, 1.0
+    units, dot = covered(nest), nest.intrinsic.stage.reduce_axes[0].extent if nest.intrinsic else 1
     for loop in loops[tile:]:
         size = sizes.get(loop.axis, loop.extent)
         tiles, count, amount = -(-size // loop.extent), loop.extent, size
@@ -135,6 +139,8 @@ def _count(
             count = -(-loop.extent // lanes)
             amount = size // loop.extent * count + -(-(size % loop.extent) // lanes)
             lane_fill = size / (amount * lanes)
+        elif unit := units.get(loop.name):
+            count, amount = loop.extent // unit, -(-size // unit)
         steps /= size / tiles
         mean[loop.axis] = mean.get(loop.axis, 1) * amount / tiles
         nominal[loop.axis] = nominal.get(loop.axis, 1) * count
@@ -143,18 +149,21 @@ def _count(
     operations = math.prod(mean.values())
     unroll = max(1, note(loops[tile - 1].notes, "unroll", 1)) if tile else 1
 
-    loads = broadcasts = strided = kept = 0.0
-    for read in reads:
+    loads = broadcasts = strided = kept = expansions = 0.0
+    for read, access in zip(reads, uses.reads, strict=True):
         count_read = math.prod([amount for axis, amount in mean.items() if axis in read.strides])
+        count_read *= min(1, access.rate * dot) if access.rate < 1 and group_cut(nest) is not None else 1
+        expansions += count_read * access.expansion / (1 if dot == 1 else 4)
         if vector not in read.strides:
             broadcasts += count_read
-        elif read.strides[vector] == 1:
+        elif read.strides[vector] == 1 or (dot > 1 and not read.row_bytes and read.strides[vector] <= 4):
             # A vector that straddles two cache lines is two loads.
-            loads += count_read * (1.6 if read.row_bytes % (4 * lanes) else 1)
-            kept += nominal[vector] if count_read < operations else 0
+            loads += count_read * (1.6 if read.row_bytes % (access.itemsize * lanes) else 1)
+            kept += nominal[vector] if count_read < operations and access.rate == 1 else 0
         else:
-            strided += count_read
-    spilled = max(0.0, held + kept + 1 - registers) if stage.reducer else 0.0
+            strided += count_read * (dot if access.rate == 1 else 1)
+    cycles = nest.intrinsic.cycles if nest.intrinsic else 0
+    spilled = max(0.0, held + kept + 1 + 2 * (dot > 1 or bool(stage.group)) - registers) if stage.reducer else 0.0
 
     flat, rolled = digits(loops, nest.derived), [loop for loop in loops[run:tile] if loop.extent > 1]
     return Counts(
@@ -171,7 +180,19 @@ def _count(
         crosses_threads=crosses_threads,
         data_bytes=data_bytes,
         tile=RegisterTile(
-            vector, nominal, held, kept, spilled, copies, operations, lane_fill, loads, broadcasts, strided
+            vector,
+            nominal,
+            held,
+            kept,
+            spilled,
+            copies,
+            operations,
+            lane_fill,
+            loads,
+            broadcasts,
+            strided,
+            expansions,
+            cycles,
         ),
         steps_per_tile=math.prod([loop.extent for loop in rolled]),
         innermost=rolled[-1].extent if rolled else 1,
@@ -213,6 +234,8 @@ def missed_bytes(c: Counts, level: int, share: float) -> float:
             break
     small = capacity * (0.5 if level else 0.25)
     missed = [
-        size for size, s in zip(own.plain, c.streams, strict=True) if not (is_scratch(s) and s.buffer.size * 4 < small)
+        size
+        for size, s in zip(own.plain, c.streams, strict=True)
+        if not (is_scratch(s) and s.buffer.size * s.buffer.itemsize < small)
     ]
     return own.trips * sum(missed) * c.runs

@@ -186,7 +186,9 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
     in_flight = max(1, note(loops[cut - 1].notes, "unroll", 1)) if cut else 1
     if nest.host and launch.pipeline > 1:
         in_flight = max(in_flight, steps // runs)
-    outside = 4 * sum([stream.buffer.size for stream in (*far, write) if stream.buffer.scope != SHARED])
+    outside = sum(
+        [stream.buffer.size * stream.buffer.itemsize for stream in (*far, write) if stream.buffer.scope != SHARED]
+    )
     done = Work(vector, width, tile, warp, runs, steps, work, held, across, in_flight, spilled, tiles, arithmetic)
     requests = loads, shared_loads, spills, wavefronts + spills, moved_bytes, useful_bytes
     traffic = Traffic(*requests, write_passes, write_share, outside, bool(far), bool(cached))

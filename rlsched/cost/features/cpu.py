@@ -7,7 +7,8 @@ from math import log2
 from typing import NamedTuple
 
 from rlsched.cost.counts.cpu import Counts, missed_bytes
-from rlsched.cost.memory import is_scratch
+from rlsched.cost.memory import Stream, is_scratch
+from rlsched.ir.dtypes import is_float
 from rlsched.schedule.access import Access
 from rlsched.schedule.tile import tile_cuts
 from rlsched.space.facts import aliasing
@@ -106,6 +107,13 @@ class CpuFeatures(NamedTuple):
     rows: float
     vector_in_window: float
     tile_in_window: float
+    vector_itemsize: float
+    broadcast_itemsize: float
+    write_itemsize: float
+    expansions_per_operation: float
+    instruction_cycles: float
+    is_grouped: float
+    is_integer: float
 
 
 @functools.lru_cache(maxsize=512)
@@ -152,11 +160,11 @@ def features(e: Counts) -> CpuFeatures:
         vector_aliasing=aliasing(e.streams[main].row_bytes),
         broadcast_aliasing=aliasing(e.streams[other].row_bytes),
         write_aliasing=aliasing(write.row_bytes),
-        vector_misaligned=float(e.streams[main].row_bytes % (4 * lanes) != 0),
+        vector_misaligned=float(e.streams[main].row_bytes % (e.streams[main].buffer.itemsize * lanes) != 0),
         vector_storage=float(is_scratch(e.streams[main])) - 0.5 * (e.streams[main].row_bytes == 0),
         other_storage=float(is_scratch(e.streams[other])) + 0.5 * is_scratch(write),
         runs=log2(max(1, e.runs)) / 5 + (e.nest.host is not None),
-        vector_buffer_over_l2=log2(e.streams[main].buffer.size * 4 / l2) / 4,
+        vector_buffer_over_l2=log2(_nbytes(e.streams[main]) / l2) / 4,
         points=log2(e.points) / 5 - 4,
         reduces=float(stage.reducer is not None),
         arithmetic=log2(1 + uses.cost) / 3,
@@ -184,8 +192,8 @@ def features(e: Counts) -> CpuFeatures:
         vector_stays=block.axis not in e.streams[main].strides,
         broadcast_stays=block.axis not in e.streams[other].strides,
         crowding=log2(sum(panel.crowded) / sum(panel.plain)) / 3,
-        broadcast_buffer_over_l2=log2(e.streams[other].buffer.size * 4 / l2) / 4,
-        write_buffer_over_l2=log2(write.buffer.size * 4 / l2) / 4,
+        broadcast_buffer_over_l2=log2(_nbytes(e.streams[other]) / l2) / 4,
+        write_buffer_over_l2=log2(_nbytes(write) / l2) / 4,
         latency_bound=max(0.0, 3 - log2(tile.accumulators * tile.operations / tile.copies)) / 2,
         has_unroll_tail=e.innermost % e.unroll / e.innermost * 4,
         is_short_vector=e.nest.loops[-1].extent < lanes,
@@ -212,7 +220,18 @@ def features(e: Counts) -> CpuFeatures:
         rows=log2(math.prod(rows)) / 3,
         vector_in_window=float(along in windowed),
         tile_in_window=log2(math.prod([count for axis, count in tile.extents.items() if axis in windowed])) / 3,
+        vector_itemsize=log2(e.streams[main].buffer.itemsize / 4),
+        broadcast_itemsize=log2(e.streams[other].buffer.itemsize / 4),
+        write_itemsize=log2(write.buffer.itemsize / 4),
+        expansions_per_operation=log2(1 + tile.expansions / tile.operations),
+        instruction_cycles=log2(1 + 2 * tile.cycles),
+        is_grouped=bool(stage.group),
+        is_integer=not is_float(stage.term.dtype),
     )
+
+
+def _nbytes(stream: Stream) -> int:
+    return stream.buffer.size * stream.buffer.itemsize
 
 
 def _spread(accesses: Sequence[Access], along: str, tile: dict[str, int]) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlsched.schedule import Schedule, fuse, parallel, unroll
+from rlsched.schedule.intrinsics import covered
 from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Loop, Nest, note
 from rlsched.schedule.tile import tile_cuts
 from rlsched.targets import Target
@@ -65,7 +66,8 @@ class Unrolling(NamedTuple):
 def tile_copies(nest: Nest, lanes: int) -> int:
     """The copies of a statement that a nest's register tile makes."""
     tile = nest.loops[tile_cuts(nest)[1] :]
-    return math.prod([-(-loop.extent // lanes) if loop.kind is VECTOR else loop.extent for loop in tile])
+    steps = covered(nest)
+    return math.prod([-(-loop.extent // steps.get(loop.name, lanes if loop.kind is VECTOR else 1)) for loop in tile])
 
 
 def unrolling_within(run: Sequence[Loop], room: int) -> Unrolling:

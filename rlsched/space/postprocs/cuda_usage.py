@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 
 from rlsched.ir.buffer import LOCAL, SHARED
-from rlsched.ir.expr import DTYPE_BYTES, INDEX, Call, Load
+from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import INDEX, Call, Load
 from rlsched.ir.rewrite import nodes
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule

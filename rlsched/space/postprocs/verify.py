@@ -5,8 +5,9 @@ import math
 from rlsched.errors import ScheduleError
 from rlsched.ir.buffer import SHARED
 from rlsched.schedule import Schedule
+from rlsched.schedule.intrinsics import covered, matched
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
-from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, tile_cuts
+from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, tile_cuts, why_not_resumed
 from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
 from rlsched.targets.usage import check_kernels, check_limit
@@ -15,6 +16,8 @@ _BOUND = frozenset(GPU_AXES)
 
 
 def _check_nest(schedule: Schedule, nest: Nest, target: Target) -> None:
+    if reason := why_not_resumed(nest):
+        raise ScheduleError(reason)
     copies = 1
     for loop in (*schedule.loops_around(nest), *nest.loops) if nest.host else nest.loops:
         if loop.kind is UNROLLED or loop.kind is VIRTUAL:
@@ -23,6 +26,11 @@ def _check_nest(schedule: Schedule, nest: Nest, target: Target) -> None:
             copies *= -(-loop.extent // target.lanes)
         elif loop.notes:
             copies *= min(loop.extent, note(loop.notes, "unroll", 1))
+    if nest.intrinsic:
+        if target.kind != "cpu":
+            raise ScheduleError(f"{nest.stage.name} uses {nest.intrinsic.name}, which is a CPU's; leave out tensorize")
+        matched(nest)
+        copies //= math.prod(steps for name, steps in covered(nest).items() if name != nest.loops[-1].name)
     check_limit(nest.stage.name, "unrolled copies of its statement", copies, target.max_unrolled)
     if nest.stage.reducer:
         outside = nest.loops[: tile_cuts(nest)[0]]

@@ -8,7 +8,7 @@ from math import log2
 from rlsched.schedule import Schedule, annotate
 from rlsched.schedule.access import Access, pattern
 from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Loop, Nest
-from rlsched.schedule.tile import tile_cuts
+from rlsched.schedule.tile import group_cut, tile_cuts
 from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Then, Topic
 from rlsched.space.facts import Jobs, Steps
@@ -67,8 +67,8 @@ def _jobs(schedule: Schedule, nest: Nest, target: CpuTarget, wanted: int) -> tup
 def _unroll_and_prefetch(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     nest, target = schedule.nests[stage], choose.target
     assert isinstance(target, CpuTarget)
-    held = tile_copies(nest, target.lanes)
-    ways, default = _unrollings(nest.loops[slice(*tile_cuts(nest))], held)
+    held, (run, tile) = tile_copies(nest, target.lanes), tile_cuts(nest)
+    ways, default = _unrollings(nest.loops[max(run, group_cut(nest) or 0) : tile], held)
     describe = functools.partial(_unrolling, nest, held, ways, target)
     factor = choose(Topic.UNROLL, stage, "unroll", list(ways), default, 1, describe)
     if (loop := _rolled_loop(nest, ways[factor])) and loop.extent >= 8 and _streamed(nest, loop):
@@ -110,7 +110,7 @@ def _unrolling(nest: Nest, held: int, ways: Mapping[int, Unrolling], target: Cpu
         part = dict(ways[factor].loops).get(loop.name) or 1
         trips, remainder = math.ceil(loop.extent / part), loop.extent % part > 0
         if read := _streamed(nest, loop):
-            stride, nbytes = 4 * abs(read.strides[loop.axis]) * loop.stride, read.buffer.nbytes
+            stride, nbytes = read.itemsize * abs(read.strides[loop.axis]) * loop.stride, read.buffer.nbytes
     sizes = log2(held) / 2 - 1, log2(held * factor) / 2 - 2, log2(trips) / 4
     return (Steps(*sizes, remainder, log2(1 + stride) / 4 - 2, facts.over(nbytes, target.caches[1])),)
 

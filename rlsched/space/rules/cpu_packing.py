@@ -6,21 +6,27 @@ from collections.abc import Mapping
 from math import log2
 from typing import NamedTuple
 
-from rlsched.ir.buffer import LOCAL, Packing
-from rlsched.ir.expr import DTYPE_BYTES
-from rlsched.ir.workload import Workload
-from rlsched.schedule import Schedule, cache_read, compute_at, reorder, split, transform_layout, unroll, vectorize
+from rlsched.ir.buffer import LOCAL
+from rlsched.ir.dtypes import DTYPE_BYTES, holds, wide
+from rlsched.ir.expr import Load
+from rlsched.schedule import (
+    Schedule,
+    cache_read,
+    compute_at,
+    inline,
+    transform_layout,
+)
 from rlsched.schedule.access import Access, pattern
 from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.placement import why_not_compute_at
-from rlsched.schedule.stages import copy_name
-from rlsched.schedule.state import Dataflow, Nest, Step
+from rlsched.schedule.stages import copy_name, why_not_inline
+from rlsched.schedule.state import Nest
 from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Then, Topic
 from rlsched.space.facts import Copy
+from rlsched.space.rules.cpu_copies import tile_packing, tiled_copy, vectorize_rows
 from rlsched.space.rules.cpu_placement import scratch_left
 from rlsched.space.rules.cpu_plan import Facts, Plan
-from rlsched.targets import CpuTarget
 
 
 class _Site(NamedTuple):
@@ -46,39 +52,99 @@ class Packer(NamedTuple):
     def pack_next(self, schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
         plan, uses = self.plan, pattern(self.plan.stage)
         for number, read in enumerate(uses.reads[self.first :], self.first):
+            if plan.expanded and read.buffer.name == plan.expanded.name:
+                return Then(self._expand(schedule, read, choose), Packer(*self[:4], number + 1).pack_next)
             if read.is_masked or read.buffer.size < 64 or sum([o.buffer is read.buffer for o in uses.reads]) > 1:
                 continue
             fixed = read.buffer.name in plan.constants
             in_lanes = any(read.plain_axis(dim) == plan.vector for dim in range(len(read.dims)))
             repeated = any(axis not in read.strides for axis in uses.reused)
-            if (fixed or repeated) and (in_lanes or plan.vector not in read.strides):
+            if read.rate < 1:  # It is a small part of what is read, and never worth a decision.
+                if fixed and in_lanes:
+                    schedule = self._laid_out(*self._cached(schedule, read), read)
+            elif (fixed or repeated) and (in_lanes or plan.vector not in read.strides):
                 schedule = self._pack(schedule, read, fixed, in_lanes, choose)
                 return Then(schedule, Packer(*self[:4], number + 1).pack_next)
         return schedule
 
+    def _expand(self, schedule: Schedule, read: Access, choose: Chooser) -> Schedule:
+        """Place the stage that expands a weight, and pack what that reads in the same order."""
+        plan, name = self.plan, read.buffer.name
+        assert plan.expanded
+        loops = self._loops_for(read, schedule.nests[self.work])
+        sites = {label: site for label, loop in loops.items() if (site := self._site(schedule, name, read, loop))}
+        for source in plan.expanded.reads:
+            if not source.is_masked and sum([own.buffer is source.buffer for own in plan.expanded.reads]) == 1:
+                schedule = self._laid_out(*self._cached(schedule, source, name), source, read)
+        if not sites:  # No panel would be read twice, or fit.
+            return inline(schedule, name)
+        describe = functools.partial(_describe, plan, read, sites, read.itemsize, plan.use is not None)
+        choice = choose(
+            Topic.CACHE_READ, plan.stage.name, "expanded", list(sites), [*sites][-1], next(iter(sites)), describe
+        )
+        schedule = compute_at(schedule, name, self.work, str(sites[choice].loop))
+        return self._laid_out(schedule, name, read, transposes=False)
+
+    def _operand(self, read: Access) -> Load | None:
+        return self.plan.use.operand(read) if self.plan.use else None
+
+    def _dtype(self, read: Access) -> str:
+        """Of a copy. That of a weight stays narrow, and any other is what the tile computes with."""
+        dtype, operand = read.buffer.dtype, self._operand(read)
+        if read.buffer.name in self.plan.constants:
+            return dtype
+        return wide(dtype) if operand is None else operand.dtype if holds(operand.dtype, dtype) else dtype
+
+    def _cached(self, schedule: Schedule, read: Access, reader: str = "") -> tuple[Schedule, str]:
+        """With the copy's name. A folded stage that only the copy reads is merged with it, so that one is kept."""
+        name, dtype = read.buffer.name, self._dtype(read)
+        copy = copy_name(schedule, name)
+        schedule = cache_read(schedule, reader or self.work, name, (), dtype if dtype != read.buffer.dtype else None)
+        is_alone = name in schedule.constant_stages() and len(schedule.flow.consumers[name]) == 1
+        if is_alone and schedule.nests[name].stage.loads and not why_not_inline(schedule, schedule.nests[name]):
+            schedule = inline(schedule, name)
+        return schedule, copy
+
     def _pack(self, schedule: Schedule, read: Access, fixed: bool, in_lanes: bool, choose: Chooser) -> Schedule:
-        plan, name, nest = self.plan, read.buffer.name, schedule.nests[self.work]
-        sites = dict.fromkeys(("none", "whole")[: 1 + (fixed or in_lanes)], _Site(None, 1, read.buffer.size))
-        copy, cached = copy_name(schedule, name), None
+        plan, name, nest, use = self.plan, read.buffer.name, schedule.nests[self.work], self.plan.use
+        widens = self._dtype(read) != read.buffer.dtype
+        is_apart = bool(
+            use and use.operand(read) is not None and (in_lanes or use.rows or read.strides.get(use.depth[0]) != 1)
+        )
+        has_whole = fixed or in_lanes or widens or is_apart
+        sites, cached = dict.fromkeys(("none", "whole")[: 1 + has_whole], _Site(None, 1, read.buffer.size)), None
         if not fixed and (loops := self._loops_for(read, nest)):
-            cached = cache_read(schedule, self.work, name)
-            sites |= {label: site for label, loop in loops.items() if (site := self._site(cached, copy, read, loop))}
-        default = "whole" if in_lanes and (fixed or read.strides[plan.vector] != 1) else "none"
-        describe = functools.partial(_describe, plan, read, sites)
+            cached = self._cached(schedule, read)
+            sites |= {label: site for label, loop in loops.items() if (site := self._site(*cached, read, loop))}
+        is_needed = is_apart or (widens and not in_lanes) or (in_lanes and (fixed or read.strides[plan.vector] != 1))
+        describe = functools.partial(_describe, plan, read, sites, DTYPE_BYTES[self._dtype(read)], is_apart)
+        default = "whole" if is_needed else "none"
         choice = choose(Topic.CACHE_READ, plan.stage.name, f"pack.{name}", list(sites), default, "none", describe)
         if choice == "none":
             return schedule
-        schedule = cached or cache_read(schedule, self.work, name)
+        schedule, copy = cached or self._cached(schedule, read)
         if loop := sites[choice].loop:
             schedule = compute_at(schedule, copy, self.work, loop)
-        if in_lanes or fixed:
-            packing = _packing(read, nest, plan.registers)
-            tiled, steps = _tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target)
-            nests = {**schedule.nests, copy: tiled}
-            return Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
+        if in_lanes or fixed or is_apart:
+            return self._laid_out(schedule, copy, read)
         # The copy's values are broadcast one by one, so only its row stride matters: pad it off a power of two.
         schedule = transform_layout(schedule, copy, [(dim, 1) for dim in range(len(read.dims))], plan.target.lanes)
         return vectorize_rows(schedule, copy, plan.target)
+
+    def _laid_out(
+        self, schedule: Schedule, copy: str, read: Access, like: Access | None = None, transposes: bool = True
+    ) -> Schedule:
+        """`like` is the product's own read, if it gets this one's elements through another stage."""
+        plan, operand = self.plan, self._operand(like or read) if read.rate == 1 else None
+        digits = plan.use.digits(operand) if plan.use and operand is not None else []
+        tile = {**plan.registers, **dict([plan.use.depth] if plan.use and digits else [])}
+        # The tile goes through an intrinsic's operands, and each of those has a layout of its own.
+        units = {axis: size for axis, size in plan.use.extents.items() if axis in dict(digits)} if plan.use else {}
+        inner = [(axis, units.get(axis, 1)) for axis, size in plan.registers.items() if size > units.get(axis, 0)]
+        packing = tile_packing(read, schedule.nests[self.work], tile, inner + digits)
+        tiled, steps = tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target, transposes)
+        nests = {**schedule.nests, copy: tiled}
+        return Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
 
     def _loops_for(self, read: Access, nest: Nest) -> dict[str, str]:
         """The loops at which a copy would be read more than once."""
@@ -93,19 +159,22 @@ class Packer(NamedTuple):
         if why_not_compute_at(cached, cached.nests[copy], host, depth := host.position(loop) + 1):
             return None
         sizes = region_sizes(cached.flow, cached.nests[copy].stage, host, depth, LOCAL)
-        padded = [size + -size % plan.registers.get(read.plain_axis(dim) or "", 1) for dim, size in enumerate(sizes)]
-        most = math.prod(padded[:-1]) * (padded[-1] + plan.target.lanes) * DTYPE_BYTES[read.buffer.dtype]
+        tile = {**(plan.use.extents if plan.use else {}), **plan.registers}
+        padded = [size + -size % tile.get(read.plain_axis(dim) or "", 1) for dim, size in enumerate(sizes)]
+        most = math.prod(padded[:-1]) * (padded[-1] + plan.target.lanes) * DTYPE_BYTES[self._dtype(read)]
         runs = math.prod([own.extent for own in (*cached.loops_around(host), *host.loops[:depth])])
         return _Site(loop, runs, math.prod(sizes)) if most <= scratch_left(cached, host) else None
 
 
-def _describe(plan: Plan, read: Access, sites: Mapping[str, _Site], option: str) -> Facts:
+def _describe(
+    plan: Plan, read: Access, sites: Mapping[str, _Site], itemsize: int, is_apart: bool, option: str
+) -> Facts:
     loop, runs, elements = sites[option]
     row = read.buffer.shape[-1]
     copy = Copy(
         is_stored=option != "none",
         is_attached=loop is not None,
-        size=facts.over(4 * elements, plan.target.caches[0]),
+        size=facts.over(itemsize * elements, plan.target.caches[0]),
         recomputation=log2(runs * elements / read.buffer.size) / 2,
         reads_of_each=log2(plan.stage.points / (runs * elements)) / 3 - 1,
         row=row % plan.target.lanes > 0,
@@ -113,62 +182,8 @@ def _describe(plan: Plan, read: Access, sites: Mapping[str, _Site], option: str)
         is_constant=read.buffer.name in plan.constants,
         is_in_lanes=plan.vector in read.strides,
         is_strided=read.strides.get(plan.vector, 1) != 1,
-        aliasing=max([facts.aliasing(4 * abs(stride)) for stride in read.strides.values()], default=0),
+        aliasing=max([facts.aliasing(read.itemsize * abs(stride)) for stride in read.strides.values()], default=0),
+        widens=itemsize > read.itemsize,
+        suits_an_instruction=is_apart,
     )
     return copy, *plan.so_far()
-
-
-def _packing(read: Access, nest: Nest, registers: Mapping[str, int]) -> Packing:
-    """Whole register tiles in the order of the loops that visit them, then the elements of one tile."""
-    axes = [loop.axis for loop in nest.loops]
-    tiled = {read.plain_axis(dim): dim for dim in range(len(read.dims)) if read.plain_axis(dim) in registers}
-
-    def place(dim: int) -> tuple[bool, int]:
-        first = min((axes.index(axis) for axis, _ in read.dims[dim]), default=0)
-        return nest.loops[first].reduces, first
-
-    blocks = {dim: registers[axis] for axis, dim in tiled.items() if axis}
-    outer = [(dim, blocks.get(dim, 1)) for dim in sorted(range(len(read.dims)), key=place)]
-    return (*outer, *((tiled[axis], 1) for axis in registers if axis in tiled))
-
-
-@functools.lru_cache(maxsize=512)
-def _tiled_copy(workload: Workload, nest: Nest, packing: Packing, target: CpuTarget) -> tuple[Nest, tuple[Step, ...]]:
-    """The copy's tiled nest and trace steps.
-
-    They are cached: most of a workload's schedules tile a copy in one of a few ways, and that touches no other nest.
-    """
-    name = nest.stage.name
-    alone = _copy_in_tiles(Schedule(workload, Dataflow((nest.stage,)), {name: nest}, (), ()), name, packing, target)
-    return alone.nests[name], alone.trace
-
-
-def _copy_in_tiles(schedule: Schedule, copy: str, packing: Packing, target: CpuTarget) -> Schedule:
-    """Write the copy in the order of its layout."""
-    schedule = transform_layout(schedule, copy, packing)
-    stage = schedule.nests[copy].stage
-    blocked = {dim for dim, block in packing if block > 1}
-    names = []
-    for dim, block in packing:
-        axis = stage.axes[dim].name
-        if block > 1:
-            schedule = split(schedule, copy, axis, (None, block))
-        names.append(axis if dim not in blocked else f"{axis}.0" if block > 1 else f"{axis}.1")
-    nest, strides = schedule.nests[copy], pattern(stage).reads[0].strides
-    last = nest.loops[nest.position(names[-1])]
-    along = next((name for name in names[:-1] if strides.get(name) == 1), None)
-    if along is None or last.extent % target.lanes:
-        return vectorize_rows(reorder(schedule, copy, names), copy, target)
-    # A transposition. With a few neighbours of each lane unrolled, the back end loads them together and shuffles.
-    schedule = split(split(schedule, copy, last.name, (None, target.lanes)), copy, along, (None, 4))
-    names = [name for name in names[:-1] if name != along]
-    schedule = reorder(schedule, copy, [*names, f"{last.name}.0", f"{along}.0", f"{along}.1", f"{last.name}.1"])
-    return vectorize(unroll(schedule, copy, f"{along}.1"), copy, f"{last.name}.1")
-
-
-def vectorize_rows(schedule: Schedule, stage: str, target: CpuTarget) -> Schedule:
-    """Vectorise the innermost loop, or a piece of it if it is long."""
-    loop = schedule.nests[stage].loops[-1]
-    if loop.extent <= target.max_vectors * target.lanes:
-        return vectorize(schedule, stage, loop.name)
-    return vectorize(split(schedule, stage, loop.name, (None, 2 * target.lanes)), stage, f"{loop.name}.1")

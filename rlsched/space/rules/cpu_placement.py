@@ -73,7 +73,7 @@ def _describe(nest: Nest, reader: Nest, sites: Mapping[str, _Site], target: CpuT
     copy = Copy(
         is_stored=1,
         is_attached=bool(site.host),
-        size=facts.over(4 * region, target.caches[0]),
+        size=facts.over(nest.stage.outputs[0].itemsize * region, target.caches[0]),
         recomputation=3 * log2(region * site.runs / whole),
         reads_of_each=log2(max(1, reader.stage.points / whole)) / 5,
         row=log2(max([1, *site.sizes[-1:]]) / target.lanes) / 3,

@@ -6,12 +6,20 @@ from math import log2
 from typing import Any, NamedTuple
 
 from rlsched.ir.stage import Stage
-from rlsched.schedule.access import pattern
+from rlsched.schedule.access import Access, pattern
 from rlsched.space import facts
 from rlsched.space.facts import Axis, Block, Order, Tile, cut, over, touched_bytes
+from rlsched.space.rules.cpu_instructions import Use
 from rlsched.targets import CpuTarget
 
 Facts = tuple[tuple[float, ...], ...]
+
+
+class Expanded(NamedTuple):
+    """A stage that expands a narrow weight, and the product's reads that it took over."""
+
+    name: str
+    reads: tuple[Access, ...]
 
 
 class _Decided(NamedTuple):
@@ -20,17 +28,22 @@ class _Decided(NamedTuple):
     constants: frozenset[str]
     target: CpuTarget
     vector: str = ""
+    use: Use | None = None
     registers: Mapping[str, int] = {}  # tile sizes in loop order, the vector axis last
     blocked: tuple[str, int] | None = None  # a reduction axis and the length of its blocks
     caches: Mapping[str, int] = {}
     inner: str = ""  # the axis of the innermost loop over register tiles
     outer: str = ""  # the axis of the outermost loop over cache tiles
+    expanded: Expanded | None = None
 
 
 class Plan(_Decided):
     """Its `if_` methods describe the plan with one more decision taken."""
 
     _facts: tuple[Tile, Block] | None = None
+
+    def but(self, **decided: Any) -> "Plan":
+        return Plan(*map(decided.get, self._fields, self))
 
     def axis(self, name: str) -> Axis:
         return facts.axis(self.stage, name, self.sizes[name], self.constants, self.target.lanes)
@@ -70,16 +83,19 @@ class Plan(_Decided):
     def tile(self, registers: Mapping[str, int]) -> Tile:
         uses, vector, lanes = pattern(self.stage), self.vector, self.target.lanes
         held = {**registers, vector: -(-registers[vector] // lanes)}
+        if self.use and (rows := self.use.rows) in held:
+            held[rows] = -(-held[rows] // self.use.extents[rows])
         operations, fill = math.prod(held.values()), 1.0
         for name, size in registers.items():
             fill *= self.sizes[name] / (-(-self.sizes[name] // size) * size)
-        loads = broadcasts = strided = kept = 0
+        loads = broadcasts = strided = kept = expansions = 0.0
         for read in uses.reads:
-            count = math.prod([n for name, n in held.items() if name in read.strides])
+            count = math.prod([n for name, n in held.items() if name in read.strides]) * read.rate
             if vector not in read.strides:
                 broadcasts += count
                 continue
-            loads, kept = loads + count, kept + held[vector] * (count < operations)
+            loads, kept = loads + count, kept + held[vector] * (count < operations and read.rate == 1)
+            expansions += count * read.expansion
             strided += count * (read.strides[vector] != 1 and read.buffer.name not in self.constants)
         own, pressure = self.axis(vector), (operations + kept + 1) / self.target.registers
         return Tile(
@@ -96,6 +112,8 @@ class Plan(_Decided):
             not (own.reduces or own.write_is_adjacent),
             own.moves_a_constant,
             own.in_window,
+            min(3, expansions / operations),
+            log2(self.use.intrinsic.stage.points / lanes) / 3 if self.use else 0,
         )
 
     def _panel(self, blocked: tuple[str, int] | None) -> dict[str, int]:

@@ -6,13 +6,16 @@ cache tiles | reduction blocks | register tiles | the reduction | one register t
 import functools
 import math
 
-from rlsched.ir.expr import DTYPE_BYTES
+from rlsched.ir.dtypes import DTYPE_BYTES
 from rlsched.ir.stage import Stage
-from rlsched.schedule import Schedule, cache_write, compute_at, reorder, split, unroll, vectorize
+from rlsched.schedule import Schedule, cache_write, compute_at, reorder, split, tensorize, unroll, vectorize
 from rlsched.schedule.access import pattern
 from rlsched.schedule.tile import MAX_OUTER_CHAIN, vector_width
 from rlsched.space.decisions import Chooser, Then, Topic, nearest
-from rlsched.space.rules.cpu_packing import Packer, vectorize_rows
+from rlsched.space.rules import cpu_instructions
+from rlsched.space.rules.cpu_copies import vectorize_rows
+from rlsched.space.rules.cpu_expansion import choose_expansion
+from rlsched.space.rules.cpu_packing import Packer
 from rlsched.space.rules.cpu_plan import Plan
 from rlsched.targets import CpuTarget
 
@@ -27,28 +30,42 @@ def tile_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | 
     sizes = {loop.name: loop.extent for loop in nest.loops if loop.extent > 1}
     if not sizes:
         return schedule
-    plan = _choose_registers(Plan(nest.stage, sizes, schedule.constant_buffers(), target), choose)
-    return Then(schedule, functools.partial(_choose_caches, plan))
+    plan = _choose_lanes(Plan(nest.stage, sizes, schedule.constant_buffers(), target), choose)
+    schedule, plan = choose_expansion(schedule, plan, choose)
+    return Then(schedule, functools.partial(_choose_caches, _choose_registers(plan, choose)))
+
+
+def _choose_lanes(plan: Plan, choose: Chooser) -> Plan:
+    work, sizes, _, target = plan[:4]
+    stage, lanes = work.name, target.lanes
+    axes = _vector_axes(work, tuple(sizes.items()), lanes)
+    vector = choose(Topic.VECTOR_AXIS, stage, "vector_axis", axes, axes[0], None, plan.if_vector_axis)
+    offered = cpu_instructions.uses_of(work, sizes, vector, target)
+    explain = functools.partial(cpu_instructions.describe, work, offered, lanes)
+    names = [*offered, "none"]
+    use = offered.get(choose(Topic.INSTRUCTION, stage, "instruction", names, names[0], "none", explain))
+    return plan.but(vector=vector, use=use)
 
 
 def _choose_registers(plan: Plan, choose: Chooser) -> Plan:
-    work, sizes, _, target = plan[:4]
+    work, sizes, _, target, vector, use = plan[:6]
     stage, lanes, uses = work.name, target.lanes, pattern(work)
     reduces = any(axis.name in sizes for axis in work.reduce_axes)
     reused = [axis for axis in uses.reused if axis in sizes]
-
-    axes = _vector_axes(work, tuple(sizes.items()), lanes)
-    vector = choose(Topic.VECTOR_AXIS, stage, "vector_axis", axes, axes[0], None, plan.if_vector_axis)
-    plan, size, is_spatial = Plan(*plan[:4], vector), sizes[vector], vector in uses.write.strides
+    size, is_spatial = sizes[vector], vector in uses.write.strides
+    if use and use.rows:
+        return _choose_matrices(plan, {axis: use.extents[axis] for axis in (vector, use.rows)}, choose)
     counts = _VECTORS if reused and is_spatial else (1, 2, 4, 8) if reduces else (1, 2, 4)
     widths = [n * lanes for n in counts if n <= target.max_vectors and (n - 1) * lanes < size]
     if size <= lanes:
         widths = [vector_width(size, lanes)]
+    if use:
+        widths = sorted({width + -width % use.extents[vector] for width in widths})
     default = nearest(widths, lanes * (target.registers // 8 if reduces and (is_spatial or not reused) else 1))
     describe = functools.partial(plan.if_register, vector)
     width = choose(Topic.VECTOR_WIDTH, stage, "vector_width", widths, default, widths[0], describe)
 
-    plan, room = Plan(*plan[:5], {vector: width}), target.registers // -(-width // lanes)
+    plan, room = plan.but(registers={vector: width}), target.registers // -(-width // lanes)
     spatial = reused or [axis.name for axis in work.axes]
     rows = [axis for axis in reversed(spatial) if axis != vector and axis in sizes]
     # Rows help an elementwise stage that transposes, and one whose rows each wait for a reduction of their own.
@@ -56,10 +73,27 @@ def _choose_registers(plan: Plan, choose: Chooser) -> Plan:
     across = [axis for axis in rows if axis in _crossing(work, vector)]
     for axis in rows[:2] if reused else rows[:1] if reduces else (across or rows)[:apart]:
         options = [n for n in (_ROWS if reused else (1, 2, 4, 8)) if n <= room and n <= sizes[axis]]
-        default = nearest(options, min(8, room * 3 // 4) if reused else 4 if across and not reduces else 1)
+        default = nearest(
+            options,
+            min(8, room * 3 // 4 - 2 * bool(use or work.group)) if reused else 4 if across and not reduces else 1,
+        )
         describe = functools.partial(plan.if_register, axis)
         if (count := choose(Topic.REGISTER_TILE, stage, f"register.{axis}", options, default, 1, describe)) > 1:
-            plan, room = Plan(*plan[:5], {axis: count, **plan.registers}), room // count
+            plan, room = plan.but(registers={axis: count, **plan.registers}), room // count
+    return plan
+
+
+def _choose_matrices(plan: Plan, units: dict[str, int], choose: Chooser) -> Plan:
+    """One or two of an intrinsic's matrices along each axis. With their operands, four of them fill eight registers."""
+    for axis, unit in units.items():
+        options = [n * unit for n in (1, 2) if (n - 1) * unit < plan.sizes[axis]]
+        topic, key = (
+            (Topic.REGISTER_TILE, f"register.{axis}") if plan.registers else (Topic.VECTOR_WIDTH, "vector_width")
+        )
+        size = choose(
+            topic, plan.stage.name, key, options, options[-1], unit, functools.partial(plan.if_register, axis)
+        )
+        plan = plan.but(registers={axis: size, **plan.registers})
     return plan
 
 
@@ -76,19 +110,25 @@ def _choose_caches(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) 
     reused = [axis for axis in uses.reused if axis in sizes]
     if len(reused) > 1:
         tile, reducing = plan.tile(plan.registers), [axis.name for axis in work.reduce_axes if axis.name in sizes]
-        if reducing and plan.vector not in reducing:
-            axis = max(reducing, key=sizes.__getitem__)
+        blockable = [axis for axis in reducing if axis not in [own.name for own in work.group]]
+        if blockable and plan.vector not in reducing and (_holds_sums(work) or _can_cache(schedule, stage)):
+            axis = max(blockable, key=sizes.__getitem__)
+            unit = plan.use.extents.get(axis, 1) if plan.use else 1
             size, inner = sizes[axis], work.points // work.outputs[0].size // sizes[axis]
-            options = [n for n in _shares(size, 1) if n == size or (n * inner >= 48 and n * MAX_OUTER_CHAIN >= size)]
-            default, describe = nearest(options, 512 // inner), functools.partial(plan.if_block, tile, axis)
+            options = [n for n in _shares(size, unit) if n < size and n * inner >= 48 and n * MAX_OUTER_CHAIN >= size]
+            options.append(size)
+            default, describe = (
+                nearest(options, (512 if _holds_sums(work) else 2048) // inner),
+                functools.partial(plan.if_block, tile, axis),
+            )
             length = choose(Topic.REDUCTION_TILE, stage, f"block.{axis}", options, default, size, describe)
-            plan = Plan(*plan[:6], (axis, length) if length < size else None)
+            plan = plan.but(blocked=(axis, length) if length < size else None)
         for axis in reversed(reused):
             shares = _shares(sizes[axis], plan.registers.get(axis, 1))
             default = shares[0] if axis == plan.vector else nearest(shares, 256)
             describe = functools.partial(plan.if_cache, tile, axis)
             size = choose(Topic.CACHE_TILE, stage, f"cache.{axis}", shares, default, shares[-1], describe)
-            plan = Plan(*plan[:7], {**plan.caches, axis: size})
+            plan = plan.but(caches={**plan.caches, axis: size})
     return Then(schedule, functools.partial(_choose_order, plan))
 
 
@@ -109,12 +149,25 @@ def _choose_order(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -
     if options := [axis for axis in spatial if axis in caches and caches[axis] < sizes[axis]]:
         default = vector if rows_go_by and vector in options else options[0]
         outer = choose(Topic.ORDER, stage, "outermost", options, default, options[0], plan.if_outer)
-    plan = Plan(*plan[:8], inner, outer)
-    can_cache = plan.blocked and schedule.nests[stage].host is None and len(work.outputs) == 1
+    plan = plan.but(inner=inner, outer=outer)
+    can_cache = plan.blocked and _can_cache(schedule, stage)
     fits = math.prod(caches.values()) * DTYPE_BYTES[work.values[0].dtype] <= CpuTarget.max_scratch_bytes
+    if plan.blocked and not _holds_sums(work):
+        if not fits:
+            return _tiled(schedule, stage, plan.but(blocked=None))
+        return _tiled(*_cache_tile(schedule, stage, plan), plan)
     if can_cache and fits and choose(Topic.CACHE_WRITE, stage, "cache_write", (0, 1), 0, 0, plan.so_far):
         return _tiled(*_cache_tile(schedule, stage, plan), plan)
     return _tiled(schedule, stage, plan)
+
+
+def _can_cache(schedule: Schedule, stage: str) -> bool:
+    return (nest := schedule.nests[stage]).host is None and len(nest.stage.outputs) == 1
+
+
+def _holds_sums(stage: Stage) -> bool:
+    """Whether its output can keep partial sums. If not, a cache tile has to."""
+    return stage.outputs[0].dtype == stage.values[0].dtype
 
 
 def _outer_axes(plan: Plan) -> list[str]:
@@ -127,7 +180,7 @@ def _outer_axes(plan: Plan) -> list[str]:
 
 def _tiled(schedule: Schedule, work: str, plan: Plan) -> Schedule | Then:
     """`work` is the plan's stage, or the one that computes a cache tile for it."""
-    outer, run, middle, parts = [], [], {}, {}
+    outer, run, middle, parts, depth = [], [], {}, {}, []
     for axis in _outer_axes(plan):
         cache, register = plan.caches.get(axis), plan.registers.get(axis)
         if cache and work == plan.stage.name:
@@ -148,19 +201,23 @@ def _tiled(schedule: Schedule, work: str, plan: Plan) -> Schedule | Then:
             schedule = split(schedule, work, axis, (None, plan.registers[axis]))
             run.append(f"{axis}.0")
             parts[axis] = f"{axis}.1"
-        elif plan.blocked and axis == plan.blocked[0]:
+            continue
+        if plan.blocked and axis == plan.blocked[0]:
             schedule = split(schedule, work, axis, (None, plan.blocked[1]))
             outer.append(f"{axis}.0")
-            run.append(f"{axis}.1")
-        else:
-            run.append(axis)
+            axis = f"{axis}.1"
+        if plan.use and var.name == plan.use.depth[0]:
+            schedule = split(schedule, work, axis, (None, plan.use.depth[1]))
+            axis, depth = f"{axis}.0", [f"{axis}.1"]
+        run.append(axis)
     axes = sorted([axis.name for axis in plan.stage.axes if axis.name in middle], key=plan.inner.__eq__)
-    tiles, tile = [middle[axis] for axis in axes], [parts[axis] for axis in plan.registers]
+    tiles, tile = [middle[axis] for axis in axes], depth + [parts[axis] for axis in plan.registers]
     spare = [name for axis, name in parts.items() if axis not in plan.registers]
     schedule = reorder(schedule, work, outer + tiles + spare + run + tile)
     for name in tile[:-1]:
         schedule = unroll(schedule, work, name)
     schedule = vectorize(schedule, work, tile[-1])
+    schedule = tensorize(schedule, work, plan.use.intrinsic.name) if plan.use else schedule
     return Then(schedule, Packer(plan, work, outer, tiles).pack_next) if pattern(plan.stage).reused else schedule
 
 
@@ -176,12 +233,14 @@ def _vector_axes(stage: Stage, extents: tuple[tuple[str, int], ...], lanes: int)
     ]
 
     def cost(axis: str) -> float:
-        strided = sum(read.strides.get(axis, 1) != 1 for read in uses.reads)
+        strided = sum(read.rate for read in uses.reads if read.strides.get(axis, 1) != 1)
         can_pack = axis in uses.reused and len(uses.reused) > 1
         effort = 1 + strided * (0.1 if can_pack else 4) + 0.3 * (uses.write.strides.get(axis, 1) != 1)
         return (effort + 0.5 * (axis not in spatial)) * -(-sizes[axis] // lanes) * lanes / sizes[axis]
 
-    return sorted(axes or sizes, key=cost)
+    # With its lanes along a group, a sum would apply the scale to every term.
+    across = [axis for axis in sizes if axis in uses.reused and sizes[axis] >= lanes] if stage.group else []
+    return sorted(across or axes or sizes, key=cost)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from rlsched.errors import ScheduleError
 from rlsched.ir.buffer import SHARED
-from rlsched.ir.expr import DTYPE_BYTES
+from rlsched.ir.dtypes import DTYPE_BYTES
 from rlsched.ir.stage import Stage
 from rlsched.schedule import (
     Schedule,

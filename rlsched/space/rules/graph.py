@@ -2,8 +2,11 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from math import log2
 
+from rlsched.ir.buffer import Buffer
+from rlsched.ir.dtypes import is_narrow
 from rlsched.ir.expr import LARGE_INDEX, Load
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, inline, reverse_inline, rfactor
@@ -37,7 +40,10 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
         return _inlined_if_small(schedule, stage)
     fixed = schedule.constant_stages()
     if stage in fixed and any(consumer.name not in fixed for consumer in consumers):
-        return schedule
+        # Folding would store a narrow weight at its full width.
+        sources = _sources(schedule, producer)
+        expands = any(is_narrow(own.dtype) for own in sources) and _nbytes(producer.outputs) > 1.1 * _nbytes(sources)
+        return _inlined_if_small(schedule, stage) if expands and not masked else schedule
     uses = [(c, load) for c in consumers for load in c.loads if load.buffer is producer.outputs[0]]
     repeats = sum(consumer.points for consumer, _ in uses) / producer.points
     if repeats <= 1 and not masked:
@@ -50,6 +56,22 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
         return schedule
     describe = functools.partial(_describe, producer, repeats, choose.target)
     return inlined if choose(Topic.INLINE, stage, "inline", (0, 1), int(default), 0, describe) else schedule
+
+
+def _sources(schedule: Schedule, stage: Stage) -> set[Buffer]:
+    """The inputs and reductions that an elementwise stage is computed from."""
+    found, waiting = set[Buffer](), [stage]
+    for own in waiting:
+        for buffer in own.inputs:
+            if (producer := schedule.flow.producer.get(buffer)) is None or producer.reducer:
+                found.add(buffer)
+            elif producer not in waiting:
+                waiting.append(producer)
+    return found
+
+
+def _nbytes(buffers: Iterable[Buffer]) -> int:
+    return sum([buffer.nbytes for buffer in buffers])
 
 
 def _describe(producer: Stage, repeats: float, target: Target, is_merged: int) -> tuple[Copy]:
@@ -91,7 +113,7 @@ def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
 def factor_reduction(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     """Offer to cut a long reduction into parts where its outputs are too few to occupy the device."""
     work, target = schedule.nests[stage].stage, choose.target
-    if not work.reducer:
+    if not work.reducer or work.group:
         return schedule
     outputs = math.prod(axis.extent for axis in work.axes)
     length = work.points // outputs

@@ -9,11 +9,12 @@ import numpy as np
 from rlsched import backends
 from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
+from rlsched.ir.dtypes import is_integer, is_narrow, whole_numbers
 from rlsched.ir.expr import FALSE, TRUE, ZERO, Load, Var, const
-from rlsched.ir.reference import evaluate
 from rlsched.ir.rewrite import loads, substitute
-from rlsched.lower.program import For, Store, map_statements, when
-from rlsched.measure.check import mismatch
+from rlsched.lower.program import For, Instruction, Store, map_statements, when
+from rlsched.measure.check import answers_for
+from rlsched.measure.comparison import mismatch
 from rlsched.schedule.state import SERIAL
 from rlsched.targets import resolve
 
@@ -56,22 +57,25 @@ def check_bounds(program):
     """A last pass that sets a flag on any access outside its buffer, for the buffers that no fence can surround."""
 
     def checked(statement):
-        if not isinstance(statement, Store):
-            return (statement,)
+        if isinstance(statement, Instruction):
+            pairs = zip((statement.place, *statement.operands), statement.lanes, strict=True)
+            return (*(own for value, lane in pairs for own in tests([value], lane)), statement)
+        return (*tests(statement[:2], statement.lane), statement) if isinstance(statement, Store) else (statement,)
+
+    def tests(values, lane):
         stray = FALSE
-        for load in loads([statement.place, statement.value]):
+        for load in loads(values):
             stray |= load.mask & ((load.indices[0] < 0) | (load.indices[0] >= load.buffer.elements))
         flag = (Store(Load(_FAULT, (ZERO,), TRUE), const(1, "float32")),)
-        if statement.lane is None or stray is FALSE:
-            return (*when(stray, flag), statement)
-        each = Var("checked", statement.lane.extent)
-        body = when(substitute(stray, {statement.lane: each}), flag)
-        return (For(each, const(each.extent), SERIAL, body), statement)
+        if lane is None or stray is FALSE:
+            return when(stray, flag)
+        each = Var("checked", lane.extent)
+        return (For(each, const(each.extent), SERIAL, when(substitute(stray, {lane: each}), flag)),)
 
     return program.mapped(lambda body: map_statements(body, checked))._replace(outputs=(*program.outputs, _FAULT))
 
 
-def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, apart=False):
+def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, apart=False, poison_shows=True):
     """The outputs. A stray access fails an assertion, or faults.
 
     Whole intermediates share one fenced scratch area, or with `apart` each has fences of its own.
@@ -98,21 +102,27 @@ def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, ap
     assert not fault[0], "an access fell outside its buffer"
     assert memory.is_intact(), "a guard value was overwritten"
     assert [copy.tobytes() for copy in copies] == before, "an input changed"
-    floats = [output for output in outputs if output.dtype == np.float32]
+    floats = [output for output in outputs if output.dtype == np.float32 and poison_shows]
     assert all((output.view(np.int32) != -1).all() for output in floats), "an output still holds poison"
     return [output.copy() for output in outputs]
 
 
 def random_inputs(workload, seed=0):
     generator = np.random.default_rng(seed)
-    return [generator.standard_normal(buffer.shape).astype(buffer.dtype) for buffer in workload.inputs]
+
+    def draw(buffer):
+        if is_narrow(buffer.dtype) and is_integer(buffer.dtype):
+            return generator.integers(*whole_numbers(buffer.dtype), buffer.shape, endpoint=True)
+        return generator.standard_normal(buffer.shape)
+
+    return [np.asarray(draw(buffer)).astype(buffer.dtype) for buffer in workload.inputs]
 
 
 def check(schedule, target=HOST, inputs=None, **options):
     """Assert that the kernel agrees with the reference, NaN and infinities included."""
     inputs = random_inputs(schedule.workload) if inputs is None else inputs
     outputs = run(schedule, target, inputs, **options)
-    for actual, expected in zip(outputs, evaluate(schedule.workload, inputs), strict=True):
-        wrong = mismatch(actual, expected)
+    for actual, (expected, slack) in zip(outputs, answers_for(schedule.workload, inputs), strict=True):
+        wrong = mismatch(actual, expected, None, slack)
         assert not wrong, wrong
     return outputs

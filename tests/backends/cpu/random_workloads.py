@@ -38,6 +38,11 @@ _SPECS = (
     "max_pool2d:n=1,h={h},w={n},c={c},kernel={r},stride={s},padding={p}",
     "avg_pool2d:n=1,h={h},w={n},c={c},kernel={r},stride={s},padding={p}",
 )
+_OF_INTEGERS = (
+    *(spec for spec in _SPECS if "matmul" in spec or spec.startswith(("conv1d", "conv3d", "max_pool", "row_sum"))),
+    "quantized_linear:m={m},n={n},k={k},dynamic={dynamic},bias={flag}",
+    *("quantized_linear:m={m},n={n},k={groups},dynamic={dynamic},group=16,bits=" + bits for bits in "4448"),
+)
 
 
 def random_workload(rng):
@@ -66,7 +71,13 @@ def _library_workload(rng):
         sizes |= {"flag": rng.randint(0, 1), "wide": rng.randint(5, 70), "long": rng.choice((97, 128, 1009, 8209))}
         sizes |= {"large": rng.randint(90, 140), "larger": rng.choice((128, 131, 200, 257))}
         try:
-            return parse_spec(rng.choice(_SPECS).format(**sizes))
+            spec, dtype = rng.choice(_SPECS), rng.choice(["float32"] * 6 + ["bfloat16", "float16"])
+            if rng.random() < 0.25:
+                spec, dtype = rng.choice(_OF_INTEGERS), rng.choice(["int8", "uint8"])
+                dtype = rng.choice(["float32", "bfloat16"]) if "quantized" in spec else dtype
+            return parse_spec(
+                spec.format(**sizes, dynamic=rng.randint(0, 1), groups=16 * sizes["c"]) + f",dtype={dtype}"
+            )
         except Error:
             continue  # The window was larger than the image, or the groups did not divide.
 
@@ -126,7 +137,7 @@ class _GraphMaker:
             return [graph.compute([last.shape[dim] for dim in kept], following)]
         shape = self.shape()
         if self.exact and rng.random() < 0.08:
-            dtype = rng.choice(["bool", "int32", "float64"])
+            dtype = rng.choice(["bool", "int32", "float64", "bfloat16", "float16", "int8", "uint8"])
             return [graph.compute(shape, lambda *axes: cast(self.value_of(*axes) > 0.0, dtype))]
         if rng.random() < 0.5:
             return [graph.compute(shape, self.value_of)]

@@ -74,6 +74,7 @@ inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 
 #define UNARY(name) extern "C" float name##f(float) noexcept; extern "C" double name(double) noexcept;

@@ -14,8 +14,8 @@ import numpy as np
 
 from rlsched import backends
 from rlsched.backends.cuda.copies import PRELUDE
-from rlsched.ir.reference import evaluate
-from rlsched.measure.check import mismatch, scale_of
+from rlsched.measure.check import answers_for
+from rlsched.measure.comparison import mismatch, scale_of
 from rlsched.space.postprocs.verify import verify_cuda
 from rlsched.targets import resolve
 
@@ -118,11 +118,11 @@ def random_inputs(workload, seed=0):
 def check_artifact(artifact, workload, inputs=None):
     """Raises unless both orders give the reference's outputs, and the same bits. Returns the outputs."""
     inputs = random_inputs(workload) if inputs is None else inputs
-    expected, results = evaluate(workload, inputs), emulate(artifact, workload, inputs)
+    expected, results = answers_for(workload, inputs), emulate(artifact, workload, inputs)
     for order, outputs in zip(ORDERS, results, strict=True):
-        for actual, wanted in zip(outputs, expected, strict=True):
+        for actual, (wanted, slack) in zip(outputs, expected, strict=True):
             # Inputs are of order one, so a lone output that cancels to nearly zero is not held to its own size.
-            if wrong := mismatch(actual, wanted, max(0.1, scale_of(wanted))):
+            if wrong := mismatch(actual, wanted, max(0.1, scale_of(wanted)), slack):
                 raise EmulationError(f"wrong result in {order} order: {wrong}")
     if any(a.tobytes() != b.tobytes() for a, b in zip(*results, strict=True)):
         raise EmulationError("the result depends on the order of the threads")

@@ -48,6 +48,8 @@ _SIZES = {
     "L": (1, 2, 3, 7, 26, 32, 33, 100, 128, 257, 1009, 1028, 4099, 8200),
     "B": (0, 1),
     "D": (1, 2),
+    "Q": (4, 8),
+    "G": (0, 16, 32),
     "A": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
 }
 FORMS = {
@@ -55,6 +57,7 @@ FORMS = {
     "batch_matmul": "b=T,m=M,n=M,k=K,transposed=B",
     "linear": "m=M,n=M,k=K,bias=B,activation=A",
     "linear_relu": "m=M,n=M,k=K",
+    "quantized_linear": "m=M,n=M,k=64,bits=Q,group=G,dynamic=B,bias=B",
     "mlp": "m=M,n=M,k=K,activation=A",
     "gated": "m=M,n=K,activation=A",
     "transpose": "b=T,m=M,n=K",
@@ -154,6 +157,7 @@ def random_workload(family, draw):
         m, n = draw.choice(_SIZES["M"]), draw.choice(_SIZES["L"])
         return f"{family} {m}x{n}", GRAPHS[family](GeneratedGraph(), m, n)
     spec = family + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in FORMS[family])
+    spec += draw.choice([""] * 5 + [",dtype=bfloat16", ",dtype=float16", ",dtype=int8" * ("matmul" in family)])
     return spec, parse_spec(spec)
 
 

@@ -44,6 +44,9 @@ class ndarray(np.ndarray):
     def data(self):
         return types.SimpleNamespace(ptr=self.ctypes.data)
 
+    def get(self):
+        return np.array(self)
+
     def fill(self, value):
         _check()
         _state.clock += FILL_MILLISECONDS
