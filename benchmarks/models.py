@@ -40,7 +40,7 @@ OTHERS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     "whisper": ("openai/whisper-base", "AutoModelForSpeechSeq2Seq"),
 }
-PROMPT, GENERATED = 64, 32  # tokens
+PROMPT = 64  # tokens
 
 
 class FirstOutput(torch.nn.Module):
@@ -190,21 +190,6 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
     return figures | {who: statistics.median(own) for who, own in zip(calls, times, strict=True)}
 
 
-def generate(name: str, trials: int) -> dict[str, float]:
-    (wrapped, (prompt, mask)), tokens = load(name, 1), {}
-    model = wrapped.model
-    forwards = {"eager": model.forward, "rlsched": ours(model.forward, trials)}
-
-    def run(who: str) -> None:
-        model.forward, sizes = forwards[who], {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED}
-        tokens[who] = model.generate(prompt, attention_mask=mask, pad_token_id=0, **sizes)
-
-    first = timed(lambda: run("rlsched"))
-    times = side_by_side([lambda who=who: run(who) for who in forwards], rounds=1)
-    figures = {who: statistics.median(own) for who, own in zip(forwards, times, strict=True)}
-    return figures | {"first call": first, "same tokens": torch.equal(*tokens.values())}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
@@ -239,8 +224,6 @@ def main() -> None:
             figures("tuning", "first_call", *size, options.trials)
             figures("second process", "first_call", *size, options.trials)
         races.append(figures("seconds of a call", "race", *size, options.trials, options.peers))
-        if name == "distilgpt2" and options.batch == 1:
-            figures("generate", "generate", name, options.trials)
     for peer in ("eager", *options.peers):
         ratios = [own[peer] / own["rlsched"] for own in races]
         print(f"against {peer}: {geometric_mean(ratios):.2f}x, from {', '.join(f'{r:.2f}' for r in ratios)}")

@@ -7,6 +7,7 @@ import subprocess
 import sysconfig
 
 import pytest
+import torch
 
 from tests import ROOT
 
@@ -54,11 +55,12 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 def test_the_model_tutorial_shows_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()  # It remembers which sizes of a Sequential have varied.
     assert {language for language, _ in blocks_in(MODEL_TUTORIAL)} == {"python"}
     names = run_python_of(MODEL_TUTORIAL, tmp_path)
     printed = capsys.readouterr().out
-    assert len(names["report"].rows) == 3
-    assert "its shape had not come often enough" in printed
+    assert len(names["report"].rows) == 6  # Three for the first shape, and three for the range.
+    assert "first call of its plan, which is checked against it': 2" in printed
     assert_prints_what_it_quotes(MODEL_TUTORIAL, printed, ["calls of graphs ran in kernels", "missed"])
 
 

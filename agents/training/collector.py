@@ -81,7 +81,7 @@ class Collector:
     def _requests(self, tasks: Sequence[Task], deadline: float, random: np.random.Generator) -> Iterator[Visit]:
         """With fewer workloads than workers, several visit one workload at once."""
         actor, settings = self._learner.actor, self._learner.settings
-        sizes = np.array([task.workload.points for task in tasks]) / _SMALL[tasks[0].target.kind]
+        sizes = np.array([task.workload.largest_timed.points for task in tasks]) / _SMALL[tasks[0].target.kind]
         costs = 1 + 16 * sizes if actor.agent.is_free else np.sqrt(1 + sizes)  # Plain loops are slow.
         seconds = min(settings.visit_seconds, max(0.1, (deadline - time.monotonic()) / _FEWEST_VISITS))
         while not self.is_done:

@@ -108,7 +108,9 @@ class Evaluation:
 
     def run(self, actor: Actor) -> dict[str, float]:
         """Figures by their TensorBoard tags."""
-        timed = [(2 * task.workload.points / 1e9, result.seconds) for task, result in self._results(actor).items()]
+        timed = [
+            (2 * task.workload.timed_points / 1e9, result.seconds) for task, result in self._results(actor).items()
+        ]
         figures = {"failures/held_out": float(len(self._tasks) - len(timed))}
         for name in {name for _, seconds in timed for name in seconds}:
             rows = [(work, seconds) for work, seconds in timed if name in seconds]

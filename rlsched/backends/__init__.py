@@ -13,7 +13,7 @@ from rlsched.targets import CpuTarget, Target
 
 
 class Executable(Protocol):
-    """Both methods take the addresses of the inputs and then the outputs. `setup` folds the constants.
+    """Both methods take the addresses of the inputs and the outputs, and then the sizes. `setup` folds the constants.
 
     While `poisons` is set, new scratch and folded memory is filled with NaN, so that correct values left by an earlier
     kernel cannot hide a missing write.

@@ -10,7 +10,7 @@ CODEGEN_VERSIONS = {"cpu": 1, "cuda": 2}
 
 
 class Launch(NamedTuple):
-    """One CUDA kernel. `arguments` are positions among the inputs, outputs, folded buffers and temporaries."""
+    """One CUDA kernel. `arguments` are positions among the inputs, outputs, sizes, folded buffers and scratch."""
 
     name: str
     is_setup: bool
@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     block: tuple[int, ...]
     shared_bytes: int
     arguments: tuple[int, ...]
+    sizes: tuple[int, ...] = ()  # those of the arguments that are sizes
 
 
 class Place(NamedTuple):
@@ -28,6 +29,10 @@ class Place(NamedTuple):
 
     base: int
     offset: int
+
+    def read(self) -> "Place":
+        """On a CPU, stands for the int64 that is at this address when the kernel starts."""
+        return Place(~self.base, self.offset)
 
 
 @dataclass(frozen=True)

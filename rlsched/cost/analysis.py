@@ -14,6 +14,7 @@ from rlsched.cost.features import cpu as cpu_features
 from rlsched.cost.features import cuda as cuda_features
 from rlsched.cost.memory import total_bytes
 from rlsched.schedule import Schedule
+from rlsched.schedule.varying import schedule_at
 from rlsched.space import Candidate
 from rlsched.targets import CpuTarget, Target
 
@@ -24,12 +25,22 @@ _PROFILED = 32  # The first features, which tell one workload's schedules apart.
 
 
 class Analysis:
-    """Its lists have an entry for each nest that runs in a call. The seconds are estimates, never measurements."""
+    """Its lists have an entry for each nest that runs in a call. The seconds are estimates, never measurements.
+
+    Of a range, they have the nests of each timed size, and each counts as often as that call is repeated.
+    """
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule, self.target = schedule, target
-        folded, data_bytes = schedule.folded(), total_bytes(schedule)
         self.counts: list[Any] = []
+        self._repeats: list[int] = []
+        folded = schedule.folded()
+        for sizes, repeats in schedule.workload.samples:
+            self._count(schedule_at(schedule, sizes), folded)
+            self._repeats += [repeats] * (len(self.counts) - len(self._repeats))
+
+    def _count(self, schedule: Schedule, folded: frozenset[str]) -> None:
+        target, data_bytes = self.target, total_bytes(schedule)
         for root in schedule.roots():
             if root.stage.name in folded:
                 continue
@@ -42,7 +53,7 @@ class Analysis:
     @functools.cached_property
     def seconds(self) -> list[float]:
         formula = cpu_formula if self.target.kind == "cpu" else cuda_formula
-        return list(map(formula.seconds, self.counts))
+        return [formula.seconds(own) * repeats for own, repeats in zip(self.counts, self._repeats, strict=True)]
 
     @property
     def log_seconds(self) -> float:
@@ -55,7 +66,8 @@ class Analysis:
     @functools.cached_property
     def table(self) -> np.ndarray:
         """What a learned cost model reads: each nest's features, and last its points on the busiest core."""
-        return np.array([(*row, own.load) for row, own in zip(self.features, self.counts, strict=True)], np.float32)
+        rows = zip(self.features, self.counts, self._repeats, strict=True)
+        return np.array([(*row, own.load * repeats) for row, own, repeats in rows], np.float32)
 
     @property
     def statements(self) -> int:

@@ -16,6 +16,7 @@ from rlsched.frontend.internals import overload_of
 from rlsched.frontend.tape import name_of
 from rlsched.ir.dtypes import is_float, is_integer, is_narrow
 from rlsched.ir.expr import Expr, call, cast, select
+from rlsched.ir.sizes import varies
 from rlsched.ops import convolutions, elementwise, indexing, pooling, products, reductions, resampling, scans, shapes
 from rlsched.ops.builder import Builder, View
 from rlsched.ops.elementwise import Value, add, apply, binary, convert, divide, multiply, subtract, unary, where
@@ -91,7 +92,12 @@ def _fill(x: View, value: Value, non_blocking: bool = False) -> View:
 def _arange(builder: Builder, *bounds: float, dtype: torch.dtype | None = None) -> View:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     name = elementwise.common_dtype(*bounds) if dtype is None else dtype_name(dtype)
-    count = int(-((start - stop) // step)) if isinstance(start + stop + step, int) else math.ceil((stop - start) / step)
+    if varies(start, stop) and step > 0:
+        count: Any = (stop - start + step - 1) // step
+    else:
+        count = (
+            int(-((start - stop) // step)) if isinstance(start + stop + step, int) else math.ceil((stop - start) / step)
+        )
     return builder.view([count], lambda index: cast(index[0] * step + start, name))
 
 

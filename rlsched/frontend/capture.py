@@ -9,6 +9,7 @@ tensors that it wraps.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from rlsched.frontend import aten, internals
 from rlsched.frontend.decompositions import decomposition_of
 from rlsched.frontend.effects import is_pure, written_positions
 from rlsched.frontend.internals import tree_flatten, tree_map_only
+from rlsched.frontend.symbolic import Symbols
 from rlsched.frontend.tape import (
     PLAIN_TYPES,
     VIEW_SCATTERS,
@@ -33,6 +35,7 @@ from rlsched.frontend.tape import (
     span,
     tensor_leaves,
 )
+from rlsched.ir.sizes import Undecided, varies
 
 _ATEN = torch.ops.aten
 # These are views, though their schemas do not say so.
@@ -41,6 +44,8 @@ _VIEWS = {
     _ATEN.unsafe_split.Tensor: _ATEN.split.Tensor,
     _ATEN.unsafe_split_with_sizes.default: _ATEN.split_with_sizes.default,
 }
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 _STATELESS = ("aten", "torchao")  # libraries of operators
 _REF = "_rlsched_ref"  # an attribute of each plain stand-in
 READS_VALUES = (
@@ -57,14 +62,15 @@ class Capture(internals.DispatchMode):
     """Make the inputs and read the results inside `prepared()`, and call the function inside the mode itself too.
 
     The tensors that the function captures become the inputs after the first `arity`. If it `is_strict`, an operator
-    that cannot be expressed by rules is an error. `numbers` has the 0-d inputs whose values Python may read.
+    that cannot be expressed by rules is an error. `numbers` has the 0-d inputs whose values Python may read. With
+    `symbols`, the stand-ins are that object's fake tensors.
     """
 
     is_strict = False
 
-    def __init__(self, arity: int, finds_int4: bool = True) -> None:
+    def __init__(self, arity: int, finds_int4: bool = True, symbols: Symbols | None = None) -> None:
         super().__init__()
-        self._finds_int4 = finds_int4
+        self._finds_int4, self.symbols = finds_int4, symbols
         self.tape, self.numbers, self._arity = Tape(), dict[Value, Any](), arity
         self.stand_ins: dict[int, Tensor] = {}  # by the ids of real tensors
         self._inputs: set[Value] = set()
@@ -76,15 +82,20 @@ class Capture(internals.DispatchMode):
         with torch.inference_mode(False), torch.no_grad(), internals.below_autograd(), internals.functionalizing(False):
             yield
 
-    def input(self, position: int, tensor: Tensor, is_constant: bool) -> Tensor:
-        """A functional stand-in."""
-        plain = self._like(tensor)
-        value = Value(plain.dtype, plain.device, span(plain.shape, plain.stride()), is_constant)
+    def input(self, position: int, tensor: Tensor, is_constant: bool, layout: Layout | None = None) -> Tensor:
+        """A functional stand-in. `layout` has its shape and strides, if those vary."""
+        if layout and self.symbols:
+            shape, strides = ([self.symbols.for_torch(size) for size in own] for own in layout)
+            plain = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=self._device_for(tensor))
+        else:
+            layout = tuple((plain := self._like(tensor)).shape), plain.stride()
+        is_constant = is_constant and not varies(*layout[0], *layout[1])
+        value = Value(plain.dtype, plain.device, span(*layout), is_constant)
         if self._finds_int4 and is_constant and plain.dtype == torch.int8 and plain.dim() > 1 and plain.numel():
             with internals.outside_modes(), internals.without_function_modes():
                 value.is_int4 = not (tensor.is_meta or isinstance(tensor, internals.FakeTensor)) and fits_int4(tensor)
                 value.is_int4 = value.is_int4 and bool(tensor.any())  # Zeros may stand for values that are yet to come.
-        setattr(plain, _REF, Ref(value, tuple(plain.shape), plain.stride()))
+        setattr(plain, _REF, Ref(value, *layout))
         self.tape.inputs[position] = value
         self._inputs.add(value)
         return self._given_out(internals.functional(plain))
@@ -95,6 +106,26 @@ class Capture(internals.DispatchMode):
 
     def _like(self, tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+    def _device_for(self, tensor: Tensor) -> Any:
+        return tensor.device
+
+    def sized(self, tree: Any) -> Any:
+        """With the IR's sizes in place of PyTorch's symbolic numbers."""
+        return tree_map_only(_SYMBOLIC, self.symbols.from_torch, tree) if self.symbols else tree
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        if not self.symbols:
+            return tuple(tensor.shape), tensor.stride()
+        return tuple(map(self.symbols.from_torch, tensor.shape)), tuple(map(self.symbols.from_torch, tensor.stride()))
+
+    def _whole(self, tensor: Tensor) -> Ref:
+        shape, strides = self._layout(tensor)
+        return Ref(Value(tensor.dtype, tensor.device, math.prod(shape)), shape, strides)
+
+    def _new_value(self, tensor: Tensor) -> Ref:
+        setattr(tensor, _REF, ref := self._whole(tensor))
+        return ref
 
     def _given_out(self, tensor: Tensor) -> Tensor:
         """Each stand-in passes through here on its way to the function."""
@@ -228,17 +259,19 @@ class Capture(internals.DispatchMode):
             raise Error("the function writes through a view from expand, unfold or as_strided; clone() the view first")
         base, result = getattr(args[0], _REF), func(*args, **kwargs)
         for view in tensor_leaves(result):
-            offset = base.offset + view.storage_offset() - args[0].storage_offset() if view.numel() else 0
-            ref = Ref(base.value, tuple(view.shape), view.stride(), offset)
-            is_inside = 0 <= offset <= base.value.size - span(ref.shape, ref.strides)
-            if not (is_plain(view) and view.dtype == base.value.dtype and is_inside):
+            shape, strides = self._layout(view)
+            start, origin = self.sized((view.storage_offset(), args[0].storage_offset()))
+            ref = Ref(base.value, shape, strides, base.offset + start - origin if all(shape) else 0)
+            if not (
+                is_plain(view) and view.dtype == base.value.dtype and _is_inside(ref, "strided" not in name_of(func))
+            ):
                 raise aten.unsupported(f"{name_of(func)} ({func})")
             setattr(view, _REF, ref)
         return result
 
     def _run(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Op, Any, dict[int, Tensor]]:
         """On plain stand-ins. Also returns those that were written, by their positions among the tensors."""
-        refs, named = tree_map_only(Tensor, lambda plain: getattr(plain, _REF), (args, kwargs))
+        refs, named = self.sized(tree_map_only(Tensor, lambda plain: getattr(plain, _REF), (args, kwargs)))
         op = Op(name_of(func), func, refs, named, [])
         op.is_pure, positions = is_pure(func, args, kwargs), written_positions(func, args, kwargs)
         op.overwritten = [n for n in positions if op.reads[n].value in self._inputs]
@@ -258,11 +291,11 @@ class Capture(internals.DispatchMode):
     def _execute(self, op: Op, args: list[Any], kwargs: dict[str, Any], written: dict[int, Tensor]) -> Any:
         """Run the operator, and give it its outputs."""
         result, given = op.function(*args, **kwargs), tensor_leaves((args, kwargs))
-        if any(tuple(written[n].shape) != op.reads[n].shape for n in op.overwritten):
+        if any(self._layout(written[n])[0] != op.reads[n].shape for n in op.overwritten):
             raise Error(f"{op.name} resizes an input; use the out-of-place form")
         if op.name == "batch_norm" and result.is_cpu:  # On fake tensors it keeps any strides, and on real ones not.
             result = result.contiguous(memory_format=internals.suggest_memory_format(given[0]))
-        op.outputs = [_new_value(written[n]) for n in op.written]
+        op.outputs = [self._new_value(written[n]) for n in op.written]
 
         def output(tensor: Tensor) -> Tensor:
             if any(tensor is own for own in written.values()):
@@ -272,8 +305,8 @@ class Capture(internals.DispatchMode):
                 raise aten.unsupported(op.name)
             if tensor.numel() and any(internals.shares_memory(tensor, own) for own in given):
                 raise _IsAView(f"{op.name} returns a view that its schema does not declare; clone() it")
-            tensor = tensor if _whole(tensor).is_whole else tensor.clone()
-            op.outputs.append(_new_value(tensor))
+            tensor = tensor if self._whole(tensor).is_whole else tensor.clone()
+            op.outputs.append(self._new_value(tensor))
             return tensor
 
         return tree_map_only(Tensor, output, result)
@@ -285,13 +318,12 @@ def _is_borrowed(tensor: Tensor) -> bool:
         return not tensor.untyped_storage().resizable()
 
 
-def _whole(tensor: Tensor) -> Ref:
-    return Ref(Value(tensor.dtype, tensor.device, tensor.numel()), tuple(tensor.shape), tensor.stride())
-
-
-def _new_value(tensor: Tensor) -> Ref:
-    setattr(tensor, _REF, ref := _whole(tensor))
-    return ref
+def _is_inside(ref: Ref, is_trusted: bool) -> bool:
+    """Only as_strided can leave its value, so any other view `is_trusted` where sizes that vary prevent a proof."""
+    try:
+        return 0 <= ref.offset <= ref.value.size - span(ref.shape, ref.strides)
+    except Undecided:
+        return is_trusted
 
 
 class _Below(internals.DispatchMode):

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -140,6 +140,40 @@ def cuda_state() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], 
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+# Symbolic sizes. They need SymPy, which is slow to import.
+def shape_environment() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(duck_shape=False)
+
+
+def new_symbol(environment: Any, name: str, most: int, example: int) -> Any:
+    """From 2 to `most`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    environment.constrain_symbol_range(symbol, 2, max(most, 3))
+    return environment.create_symintnode(symbol, hint=example)
+
+
+def conditions_of(environment: Any) -> list[Any]:
+    asserted = [own.expr for group in environment.deferred_runtime_asserts.values() for own in group]
+    return list(dict.fromkeys([guard.expr for guard in environment.guards] + asserted))
+
+
+def as_function(condition: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return eval(f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(condition)}", dict(SYMPY_INTERP))
+
+
+def largest_value(number: Any) -> Any:
+    """Of a symbolic integer, as far as torch.compile has found. It may be infinite."""
+    return number.node.shape_env.bound_sympy(number.node.expr).upper
 
 
 # Dynamo, which is imported only by whoever uses torch.compile.

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from rlsched.frontend.internals import FakeTensor, tree_flatten, tree_leaves
+from rlsched.ir.expr import Symbol
+from rlsched.ir.sizes import Size, Sizes, most, shape_at, value_at, varies
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 VIEW_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")  # Each puts a view's new values back.
@@ -54,7 +56,7 @@ class Ref:
     @property
     def order(self) -> list[int]:
         """The dimensions, outermost in memory first."""
-        return sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
+        return sorted(range(len(self.shape)), key=lambda dim: -most(self.strides[dim]))
 
     @property
     def is_whole(self) -> bool:
@@ -75,6 +77,15 @@ class Ref:
     def expanded(self, shape: Sequence[int]) -> Ref:
         own = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+
+    @functools.cached_property
+    def varies(self) -> bool:
+        return varies(*self.shape, *self.strides, self.offset)
+
+    def at(self, sizes: Sizes) -> Ref:
+        if not self.varies:
+            return self
+        return Ref(self.value, shape_at(self.shape, sizes), shape_at(self.strides, sizes), value_at(self.offset, sizes))
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The view itself, given a tensor that starts where the value does."""
@@ -118,16 +129,20 @@ class Nested:
     def __init__(self, tree: Any) -> None:
         self._leaves, self._spec = tree_flatten(tree)
         self.refs = [leaf for leaf in self._leaves if isinstance(leaf, Ref)]
+        self.varies = any(isinstance(leaf, Size) for leaf in self._leaves) or any(ref.varies for ref in self.refs)
 
-    def tensors(self, tensors: Mapping[Value, torch.Tensor], copied: Collection[int] = ()) -> list[torch.Tensor]:
+    def tensors(
+        self, tensors: Mapping[Value, torch.Tensor], sizes: Sizes, copied: Collection[int] = ()
+    ) -> list[torch.Tensor]:
         """One for each ref. `copied` are positions among them."""
-        found = [ref.of(tensors[ref.value]) for ref in self.refs]
+        found = [ref.at(sizes).of(tensors[ref.value]) for ref in self.refs]
         return [own.clone() if n in copied else own for n, own in enumerate(found)] if copied else found
 
-    def filled(self, tensors: Sequence[Any]) -> Any:
-        """With these in place of the refs."""
+    def filled(self, tensors: Sequence[Any], sizes: Sizes | None = None) -> Any:
+        """With these in place of the refs, and with `sizes`, numbers in place of what varies."""
         each = iter(tensors)
-        return self._spec.unflatten([next(each) if isinstance(leaf, Ref) else leaf for leaf in self._leaves])
+        leaves = [next(each) if isinstance(leaf, Ref) else leaf for leaf in self._leaves]
+        return self._spec.unflatten([value_at(leaf, sizes) for leaf in leaves] if sizes and self.varies else leaves)
 
 
 class Kind(enum.Enum):
@@ -157,6 +172,7 @@ class Op:
     kind: Kind = Kind.OTHER
     reason: str | None = None
     is_prologue: bool = False  # It runs in the kernel of the op that reads its result.
+    limit: tuple[Symbol, Value] | None = None  # a size in its refs that an earlier op computes
 
     @functools.cached_property
     def arguments(self) -> Nested:
@@ -169,6 +185,16 @@ class Op:
     def set_arguments(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         vars(self).pop("arguments", None)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it only writes out a tensor that was expanded, as grouped heads are for attention."""
+        if self.name != "copy" or self.overwritten or len(self.reads) != 1 or not self.results:
+            return False
+        (source,), dtype = self.reads, self.results[0].value.dtype
+        return source.value.dtype == dtype and any(
+            most(n) > 1 and not step for n, step in zip(source.shape, source.strides, strict=True)
+        )
 
     @property
     def results(self) -> list[Ref]:

@@ -1,10 +1,9 @@
 """Capturing a whole function as one workload: each operator is translated as it comes, or refused.
 
 The stand-ins are zeros on the CPU. Fake tensors would save running the operators, but their first use imports PyTorch's
-compiler, which takes longer than tuning may.
+compiler, which takes longer than tuning may. So only sizes that vary are traced on those.
 """
 
-import math
 import re
 import weakref
 from collections.abc import Sequence
@@ -17,15 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from rlsched.errors import Error
 from rlsched.frontend import aten, internals
-from rlsched.frontend.capture import READS_VALUES, Capture
+from rlsched.frontend.capture import READS_VALUES, Capture, Layout
 from rlsched.frontend.conversions import viewed_by_torch
 from rlsched.frontend.effects import is_pure
 from rlsched.frontend.reachable import tensors_in
 from rlsched.frontend.state import Snapshot
+from rlsched.frontend.symbolic import Symbols
 from rlsched.frontend.tape import Op, Ref, Value, dense_strides, name_of, tensor_leaves
 from rlsched.frontend.translation import Translator, in_memory_order
 from rlsched.ir.dtypes import DTYPE_BYTES
 from rlsched.ir.expr import Load
+from rlsched.ir.sizes import most
 from rlsched.ir.workload import Overwritten, check_size
 from rlsched.ops.builder import Builder, View
 
@@ -83,8 +84,8 @@ class _Kept(Tensor):
 class Tracer(Capture):
     is_strict = True
 
-    def __init__(self, arity: int) -> None:
-        super().__init__(arity)
+    def __init__(self, arity: int, symbols: Symbols | None = None) -> None:
+        super().__init__(arity, symbols=symbols)
         self.builder, self._depth = Builder(), 0
         self.translator = Translator(self.builder, self._left_out)
         self._fixed: set[Value] = set()
@@ -98,7 +99,7 @@ class Tracer(Capture):
     def _label(self, position: int) -> str:
         return f"example input {position}" if position < self._arity else _CAPTURED
 
-    def input(self, position: int, tensor: Any, is_constant: bool) -> Tensor:
+    def input(self, position: int, tensor: Any, is_constant: bool, layout: Layout | None = None) -> Tensor:
         label = self._label(position)
         if not isinstance(tensor, Tensor):
             raise Error(f"{label} is {type(tensor).__name__}, not a tensor; bind other arguments with a lambda")
@@ -108,8 +109,8 @@ class Tracer(Capture):
             raise Error(f"{label} has the shape {tuple(tensor.shape)} and is empty; every size must be positive")
         dtype = aten.dtype_name(tensor.dtype, label)
         check_size(tensor.numel() * tensor.itemsize, 0)
-        ref = self.ref(stand_in := super().input(position, tensor, is_constant))
-        view = self.builder.input(*tensor.shape, dtype=dtype, constant=is_constant, is_int4=ref.value.is_int4)
+        ref = self.ref(stand_in := super().input(position, tensor, is_constant, layout))
+        view = self.builder.input(*ref.shape, dtype=dtype, constant=is_constant, is_int4=ref.value.is_int4)
         self.translator.memories[ref.value] = in_memory_order(view, ref)
         if isinstance(tensor, torch.nn.Parameter) or (is_constant and position < self._arity):
             self._fixed.add(ref.value)
@@ -118,9 +119,15 @@ class Tracer(Capture):
     def _like(self, tensor: Tensor) -> Tensor:
         """Dense, and with the tensor's own strides if that is. NumPy's zeros take no memory until they are written."""
         ref = Ref(Value(tensor.dtype, tensor.device, tensor.numel()), tuple(tensor.shape), tensor.stride())
+        strides = ref.strides if ref.is_whole else dense_strides(ref.shape)
+        if self.symbols:
+            return torch.empty_strided(ref.shape, strides, dtype=tensor.dtype, device="cpu")
         with internals.outside_modes():
             zeros = viewed_by_torch(np.zeros(ref.size, aten.dtype_name(tensor.dtype)))
-            return zeros.as_strided(ref.shape, ref.strides if ref.is_whole else dense_strides(ref.shape))
+            return zeros.as_strided(ref.shape, strides)
+
+    def _device_for(self, tensor: Tensor) -> str:
+        return "cpu"
 
     def _given_out(self, tensor: Tensor) -> Tensor:
         self._alive.append(weakref.ref(tensor))
@@ -182,12 +189,12 @@ class Tracer(Capture):
     def _execute(self, op: Op, args: list[Any], kwargs: dict[str, Any], written: dict[int, Tensor]) -> Any:
         # The rule goes first, so that what is too large is refused before it is allocated.
         views = self.translator.apply(op)
-        check_size(sum(math.prod(view.shape) * DTYPE_BYTES[view.dtype] for view in views), 0)
+        check_size(sum(most(view.size) * DTYPE_BYTES[view.dtype] for view in views), 0)
         # Zero is a valid index, probability and offset, so with it no operator fails on the stand-ins but a division.
         if op.name.removesuffix("_") in _DIVISIONS and isinstance(args[1], Tensor):
             args[1] = torch.ones_like(args[1])
         result = super()._execute(op, args, kwargs | ({"device": "cpu"} if "device" in kwargs else {}), written)
-        for tensor in tensor_leaves([result, written]):
+        for tensor in () if self.symbols else tensor_leaves([result, written]):
             tensor.zero_()
         self._makers |= {ref.value: op.name for ref in op.results}
         positions = {value: position for position, value in self.tape.inputs.items()} if op.overwritten else {}

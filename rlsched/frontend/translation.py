@@ -28,7 +28,7 @@ class Translator:
         self.builder, self.memories, self._read_other = builder, dict[Value, View](), read_other
 
     def read(self, ref: Ref) -> View:
-        if not ref.size:
+        if not all(ref.shape):
             raise Error(f"a tensor has the shape {ref.shape} and is empty; every size must be positive")
         if len(ref.shape) > MAX_RANK:
             raise Error(f"a tensor of rank {len(ref.shape)} is past the limit of {MAX_RANK}; merge some dimensions")
@@ -47,9 +47,9 @@ class Translator:
         given.pop("out", None)
         name = op.name.removesuffix("_")
         args, kwargs = tree_map_only(Ref, self.rounded if name in aten.TAKE_ROUNDED else self.read, (op.args, given))
-        if name in aten.COMPARISONS:
-            args[:2] = _compared(op.args[:2], args[:2])
         try:
+            if name in aten.COMPARISONS:
+                args[:2] = _compared(op.args[:2], args[:2])
             inspect.signature(rule).bind(*args, **kwargs)
             views = tree_leaves(rule(*args, **kwargs))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -1,92 +1,50 @@
-"""The entry point of `torch.compile(model, backend="rlsched")`, and when each shape of a graph is compiled."""
+"""The entry point of `torch.compile(model, backend="rlsched")`, and when a graph is compiled for which sizes."""
 
 import collections
-import math
+import contextlib
+import functools
 import os
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from rlsched import backends
 from rlsched.backends import cuda
-from rlsched.errors import Error, OutgrownWeight, suggest
+from rlsched.errors import OutgrownWeight
 from rlsched.frontend import internals
-from rlsched.frontend.precision import full_precision
-from rlsched.frontend.tape import Tape, tensor_leaves
+from rlsched.frontend.tape import tensor_leaves
 from rlsched.graph import calls
 from rlsched.graph.calls import Model
-from rlsched.graph.check import FirstCall
-from rlsched.graph.fusion import Group, fuse
+from rlsched.graph.compiling import Compilation, Options, Outcome, refused, target_of
 from rlsched.graph.graphs import NEEDS_TANGENTS, Graph
-from rlsched.graph.kernels import choose
-from rlsched.graph.layouts import arrange
-from rlsched.graph.marking import UNSUPPORTED_DTYPE, mark
-from rlsched.graph.plan import Plan
-from rlsched.graph.pytorch import Tensors, fold
-from rlsched.graph.report import LOST_TO_PYTORCH, Summary
-from rlsched.graph.translation import Translations
+from rlsched.graph.variation import Call
 from rlsched.ir.workload import Workload
 from rlsched.runtime import forks
 from rlsched.runtime.marks import address
 from rlsched.targets import Target
-from rlsched.tuning.tune import check_budget, target_for
 
-# A later shape is compiled once it has come this often in a row, or this often in all.
+# A later fixed shape is compiled once it has come this often in a row, or this often in all.
 _IN_A_ROW, _IN_ALL = 3, 32
-_MOST_PLANS = 4  # of one graph, as each packs the weights again
+_MOST_PLANS = 4  # of one graph
 _MOST_COUNTED = 4096  # shapes
 _COMPILING = forks.lock()
+# While a thread compiles, PyTorch's operators wait this long for Python's lock each. The default is 5 ms.
+_SWITCH_SECONDS = 1e-4
+COMPILER_THREAD = "rlsched compiler"
 
 # Why a call ran in PyTorch, and after the semicolon what to do about it.
-_RECORDED = "it was the first call of its shape, which is compiled; keep to a few shapes"
-_NEW_SHAPE = "its shape had not come often enough to be compiled; pad the inputs to a few fixed shapes"
-_TOO_MANY_SHAPES = f"its graph has kernels for {_MOST_PLANS} other shapes; pad the inputs to one of those"
+_RECORDED = "it was the first call of its plan, which is checked against it; keep to a few graphs"
+_NEW_SHAPE = "its shape had not come often enough to be compiled; pad the inputs to a few shapes"
+_TOO_MANY_SHAPES = f"its graph has {_MOST_PLANS} plans for other sizes or numbers; pad the inputs to a few shapes"
+_WIDENING = "its sizes were being compiled in the background; call the model once at its largest sizes"
 _BUSY = "another thread was compiling; call the model once before starting the threads"
 _CAPTURING = "a CUDA graph was being captured before its shape was compiled; call the model once before the capture"
 _MISALIGNED = f"an input does not start on a multiple of {cuda.ALIGNMENT} bytes; clone() it"
 _WRITES_A_WEIGHT = "it writes into an input that overlaps a weight; clone() that input"
-_DIFFERS = "its result on these inputs differed from PyTorch's"
-_NO_KERNEL = "none of its operators has a kernel; write it with those that docs/operators.md lists"
-
-
-@dataclass(frozen=True)
-class Options:
-    trials: int = 16
-    later_trials: int = 0
-    seconds: float | None = None
-    policy: str | os.PathLike[str] | None = None
-    target: str = "auto"
-    freeze: bool = False
-
-    @staticmethod
-    def of(given: Mapping[str, Any]) -> "Options":
-        known = [own.name for own in fields(Options)]
-        for name in given.keys() - known:
-            raise Error(f"unknown option {name!r}; {suggest(str(name), known)}")
-        options = Options(**given)
-        check_budget(options.seconds, trials=options.trials, later_trials=options.later_trials)
-        if not isinstance(options.freeze, bool):
-            raise Error(f"freeze={options.freeze!r} is not possible; give True or False")
-        if not isinstance(options.policy, str | os.PathLike | None):
-            raise Error(f"policy={options.policy!r} is not possible; give a training run's folder")
-        return options
-
-
-class _Outcome(NamedTuple):
-    """Of compiling a graph at one shape: a plan, or else the reason for none. `warning` is (about what, why)."""
-
-    summary: Summary
-    plan: Plan | None = None
-    reason: str | None = None
-    warning: tuple[str, str] | None = None
-
-
-def _refused(reason: str, detail: str = "") -> _Outcome:
-    summary = Summary([("a whole graph", reason.partition(";")[0])])
-    return _Outcome(summary, None, reason, ("a graph", reason + detail))
 
 
 def backend(
@@ -96,9 +54,16 @@ def backend(
     chosen, graph, model = Options.of(options or {}), Graph(module, examples), calls.running() or Model()
     model.make_latest()
     frame = internals.frame_being_compiled(), graph.weight_shapes
-    is_first = not graph.refusal and frame not in model.frames
-    model.frames.update([frame] * is_first)
-    return _Dispatcher(graph, chosen, model, is_first)
+    # After an open graph, a fixed one is for a size of 1.
+    is_urgent = graph.variation or frame not in model.frames or any(own.is_open for own in model.frames[frame])
+    dispatcher = _Dispatcher(graph, chosen, model, bool(is_urgent))
+    if not graph.refusal:
+        earlier = model.frames.setdefault(frame, weakref.WeakSet())
+        # torch.compile will call this graph in place of the fixed one that it came from.
+        for other in earlier if graph.variation else ():
+            other.rest()
+        earlier.add(dispatcher)
+    return dispatcher
 
 
 calls.follow_models_of(backend)
@@ -110,9 +75,9 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
 
     def collect(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            if isinstance(tape := graph.tape(graph.unwrapped(arguments)), Tape):
-                groups = _cut(tape, _target("auto", arguments))
-                found.extend(group.translation.workload for group in groups if group.translation)
+            given = graph.unwrapped(arguments)
+            groups = Compilation(graph, given, graph.call(given), target_of("auto", arguments)).groups
+            found.extend(group.translation.workload for group in groups if group.translation)
             return module.forward(*arguments)
 
         return module.forward if (graph := Graph(module, examples)).refusal else run
@@ -124,14 +89,20 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
 
 
 class _Dispatcher:
-    """Runs one graph: by a plan where its shapes have one, and else in PyTorch. Models of one class share it."""
+    """Runs one graph: by a plan where its sizes have one, and else in PyTorch. Models of one class share it.
 
-    def __init__(self, graph: Graph, options: Options, model: Model, is_first: bool) -> None:
-        self._graph, self._options, self._model, self._is_first = graph, options, model, is_first
-        self._refusal = _refused(graph.refusal) if graph.refusal else None
-        self._outcomes: dict[Any, _Outcome] = {}
-        self._counts: collections.Counter[Any] = collections.Counter()
-        self._recent: collections.deque[Any] = collections.deque(maxlen=_IN_A_ROW)
+    The caller waits for the graph's first plan, which is made at once if it `is_urgent`, and for no later one.
+    """
+
+    def __init__(self, graph: Graph, options: Options, model: Model, is_urgent: bool) -> None:
+        self._graph, self._options, self._model, self._is_urgent = graph, options, model, is_urgent
+        self.is_open = bool(graph.variation)
+        self._refusal = refused(graph.refusal) if graph.refusal else None
+        self._compiled: list[Compilation] = []  # those that leave the least to PyTorch first
+        self._thread: threading.Thread | None = None
+        self._failure: str | None = None  # of that thread, after which none is started
+        self._counts: collections.Counter[Call] = collections.Counter()
+        self._recent: collections.deque[Call] = collections.deque(maxlen=_IN_A_ROW)
 
     def __call__(self, *given: Any) -> Any:
         model, arguments = calls.running() or self._model, self._graph.unwrapped(given)
@@ -143,27 +114,32 @@ class _Dispatcher:
             model.note_compared(outcome.summary, outcome.plan.compared_bytes)
         return result
 
-    def _run(self, model: Model, arguments: Sequence[Any]) -> tuple[_Outcome | None, str | None, Any]:
-        """The shape's outcome if it has one, why PyTorch ran the call if it did, and the result."""
+    def rest(self) -> None:
+        """Free the memory of a graph of fixed shapes. Another call would pack its weights again."""
+        for own in () if self.is_open else self._compiled:
+            if own.outcome and own.outcome.plan:
+                own.outcome.plan.release()
+
+    def _run(self, model: Model, arguments: Sequence[Any]) -> tuple[Outcome | None, str | None, Any]:
+        """The outcome for the call's sizes if they have one, why PyTorch ran the call if it did, and the result."""
         outcome, reason = self._refusal, self._graph.refusal or self._hindrance(arguments)
         if not reason:
-            self._recent.append(key := self._graph.key(arguments))
-            if outcome := self._outcomes.get(key):
-                if outcome.plan and not outcome.plan.writes_a_weight(arguments):
+            self._recent.append(call := self._graph.call(arguments))
+            found = next((own for own in self._compiled if own.is_checked and own.domain.holds(call)), None)
+            if found and (outcome := found.outcome):
+                sizes = found.domain.bound(call)
+                if outcome.plan and not outcome.plan.writes_a_weight(arguments, sizes):
                     try:
-                        return outcome, None, outcome.plan(arguments)
+                        return outcome, None, outcome.plan(arguments, sizes)
                     except OutgrownWeight:
-                        self._graph.packs_int4, self._is_first, self._outcomes = False, True, {}
+                        self._graph.packs_int4, self._is_urgent, self._compiled = False, True, []
                         return self._run(model, arguments)
                 reason = outcome.reason or _WRITES_A_WEIGHT
-            elif not (reason := self._why_not_yet(key)):
+            elif not (reason := self._why_not_yet(call) or self._widen(model, arguments, call)):
                 reason = _BUSY  # While one thread compiles, the others go on in PyTorch.
                 if _COMPILING.acquire(blocking=False):
                     try:
-                        if key not in self._outcomes:
-                            result, outcome = self._compile(model, arguments)
-                            self._outcomes[key], self._is_first = outcome, False
-                            return outcome, outcome.reason or _RECORDED, result
+                        return self._compile(model, arguments, call)
                     finally:
                         _COMPILING.release()
         return outcome, reason, self._graph.in_pytorch(*arguments)
@@ -173,74 +149,96 @@ class _Dispatcher:
             return NEEDS_TANGENTS
         return _MISALIGNED if any(address(arguments[n]) % cuda.ALIGNMENT for n in self._graph.on_gpu) else None
 
-    def _why_not_yet(self, key: Any) -> str | None:
+    def _why_not_yet(self, call: Call) -> str | None:
         if self._graph.on_gpu and torch.cuda.is_current_stream_capturing():
             return _CAPTURING
+        if self._thread and self._thread.is_alive():
+            return _WIDENING
+        if any(own.domain.holds(call) for own in self._compiled):
+            return None
+        if self._failure and self._compiled:
+            return self._failure
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
-        self._counts[key] += 1
-        if len(self._outcomes) >= _MOST_PLANS:
+        self._counts[call] += 1
+        if len(self._compiled) >= _MOST_PLANS:
             return _TOO_MANY_SHAPES
-        is_steady = list(self._recent).count(key) == _IN_A_ROW or self._counts[key] >= _IN_ALL
-        return None if self._is_first or is_steady else _NEW_SHAPE
+        is_steady = list(self._recent).count(call) == _IN_A_ROW or self._counts[call] >= _IN_ALL
+        is_near = any(own.domain.is_near(call) and not own.domain.spans(call) for own in self._compiled)
+        return None if is_steady or is_near or (self._is_urgent and not self._compiled) else _NEW_SHAPE
 
-    def _compile(self, model: Model, arguments: Sequence[Any]) -> tuple[Any, _Outcome]:
-        began, target = time.monotonic(), _target(self._options.target, arguments)
-        try:
-            if isinstance(tape := self._graph.tape(arguments), str):
-                return self._graph.in_pytorch(*arguments), _refused(tape)
-            groups, modes = _cut(tape, target), _modes()
-            first = FirstCall(tape, [*arguments, *tape.captured])
-            with full_precision():
-                result = first.run(self._graph.in_pytorch, arguments)
-            if modes != _modes():
-                return result, _refused("it turns gradients or autocast on or off")
-            outcome = self._plan(model, tape, groups, target, arguments)
-            # Each kernel was checked alone. The graph is also checked whole, on the real inputs.
-            with full_precision(), torch.no_grad():
-                wrong = outcome.plan and first.difference(outcome.plan, result)
-            return result, _refused(_DIFFERS, f": {wrong}") if wrong else outcome
-        finally:
-            model.report.seconds += time.monotonic() - began
+    def _widen(self, model: Model, arguments: Sequence[Any], call: Call) -> str | None:
+        """Start a thread for a later plan, unless this is the first or the call has one."""
+        if not self._compiled or any(own.domain.holds(call) for own in self._compiled):
+            return None
+        given = model, arguments, call, target_of(self._options.target, arguments), _autocasts()
+        self._thread = threading.Thread(target=self._compile_aside, args=given, name=COMPILER_THREAD)
+        self._thread.start()
+        return _WIDENING
 
-    def _plan(
-        self, model: Model, tape: Tape, groups: list[Group], target: Target, arguments: Sequence[Any]
-    ) -> _Outcome:
-        options = self._options
+    def _compile(self, model: Model, arguments: Sequence[Any], call: Call) -> tuple[Outcome | None, str, Any]:
+        options, target = self._options, target_of(self._options.target, arguments)
+        if ready := next((own for own in self._compiled if own.domain.holds(call)), None):
+            result = ready.check(arguments, call)
+            kept = [
+                own
+                for own in self._compiled
+                if own is ready or own.left < ready.left or not ready.domain.replaces(own.domain)
+            ]
+            self._compiled = sorted(kept, key=lambda own: own.left)
+        else:
+            trials = options.trials if self._is_urgent else options.later_trials
+            with _timed(model):
+                ready = Compilation(self._graph, arguments, call, target)
+                result = ready.check(
+                    arguments, call, functools.partial(ready.plan, arguments, options, trials, model.report)
+                )
+            self._compiled = [ready, *self._compiled]
+        return ready.outcome, (ready.outcome and ready.outcome.reason) or _RECORDED, result
 
-        def constants() -> Tensors:
-            inputs = [*arguments, *tape.captured]
-            given = {value: inputs[n] for n, value in tape.inputs.items() if value.is_constant}
-            with torch.no_grad(), internals.without_autocast():
-                return given | fold(tape.folds, given, {value for group in groups for value in group.reads})
-
-        trials = options.trials if self._is_first else options.later_trials
-        left = math.inf if options.seconds is None else options.seconds - model.report.seconds
-        policy = None if options.policy is None else os.fspath(options.policy)
-        entries = choose(groups, constants, target, trials, options.seconds, left, policy)
-        model.report.measured += sum(entry.measured for entry in entries)
-        summary = Summary.of(tape, groups, entries)
-        dtypes = [group.reason for group in groups if group.reason and group.reason.startswith(UNSUPPORTED_DTYPE)]
-        warning = ("some operators", f"{dtypes[0]}; convert the model with float()") if dtypes else None
-        if kernels := {g: e.artifact for e in entries if e.artifact and not e.comparison.reason for g in e.groups}:
-            return _Outcome(summary, Plan(tape, groups, kernels, target, options.freeze), None, warning)
-        return _Outcome(summary, None, warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL, warning)
-
-
-def _modes() -> tuple[bool, ...]:
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), internals.is_autocasting()
-
-
-def _target(name: str, arguments: Sequence[Any]) -> Target:
-    tensors = tensor_leaves(arguments)
-    # A model on a GPU may also be given a few numbers on the CPU.
-    on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
-    target = target_for(name, on_gpu[:1] or [torch.empty(0, device="cpu")])
-    backends.require_device(target)
-    return target
+    def _compile_aside(
+        self, model: Model, arguments: Sequence[Any], call: Call, target: Target, autocasts: Sequence[Any]
+    ) -> None:
+        """A failure leaves such sizes to PyTorch, as no caller is there to raise it to."""
+        earlier = [own.domain for own in self._compiled if own.domain.is_near(call)]
+        with _COMPILING, _timed(model), contextlib.ExitStack() as stack:
+            if any(own.domain.holds(call) for own in self._compiled):  # Two callers may each have started one.
+                return
+            stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            for context in autocasts:
+                stack.enter_context(context)
+            try:
+                made = Compilation(self._graph, arguments, call, target, earlier)
+                made.plan(arguments, self._options, self._options.later_trials, model.report)
+                self._compiled = [*self._compiled, made]
+            except Exception as error:
+                self._failure = f"compiling it for other sizes failed ({type(error).__name__}: {error})".replace(
+                    ";", ","
+                )
+                model.warn("some sizes", self._failure)
 
 
-def _cut(tape: Tape, target: Target) -> list[Group]:
-    mark(tape, torch.device(str(target) if target.kind == "cuda" else "cpu"), translations := Translations())
-    arrange(tape, channels_last=target.kind == "cpu")
-    return fuse(tape, translations)
+def finish_compiling() -> None:
+    """Wait for the threads that compile. A child forked meanwhile would get their locks, and never their plans."""
+    for thread in threading.enumerate():
+        if thread.name == COMPILER_THREAD and thread is not threading.current_thread():
+            thread.join()
+
+
+os.register_at_fork(before=finish_compiling)
+
+
+def _autocasts() -> list[Any]:
+    """This thread's, for another to enter."""
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return [torch.autocast(device, torch.get_autocast_dtype(device)) for device in enabled]
+
+
+@contextlib.contextmanager
+def _timed(model: Model) -> Iterator[None]:
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        model.report.seconds += time.monotonic() - began

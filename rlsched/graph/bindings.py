@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlsched.backends import Executable
+from rlsched.backends import Executable, cpu
 from rlsched.errors import FAULTS, NOT_INT4
 from rlsched.frontend.tape import Op, Tape, Value, fits_int4
+from rlsched.graph import packed
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.runtime import forks
@@ -103,7 +104,9 @@ class Bindings(dict[tuple[int, ...], Binding]):
         for group in (group for group in self._executables if group not in executables):
             executables[group] = copy.copy(self._executables[group])  # It shares the code, and packs for itself.
             given = [addresses[v] + start * v.dtype.itemsize if v.is_constant else 0 for v, start in group.arguments]
-            executables[group].setup(given)
+            executables[group].setup(given + [symbol.lo for symbol in group.symbols])
+            if isinstance(own := executables[group], cpu.Executable):
+                own.replace_folded(packed.shared)
         return Binding({}, folded, executables, link(executables, addresses))
 
 

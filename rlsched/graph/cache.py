@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from rlsched.errors import Error
 from rlsched.files import read_versioned, write_whole
 from rlsched.ir.workload import Workload
 from rlsched.measure.records import home
+from rlsched.measure.session import setting_of
+from rlsched.targets import CpuTarget, Target
 
 FORMAT = "rlsched verdict"
 FORMAT_VERSION = 1
@@ -24,7 +26,8 @@ _CLEAR_WIN = 1.05
 class Comparison:
     """Reached with a budget of `trials` and `seconds`. `digest` is of the code that `trace` gave, and was checked.
 
-    `before` and `after` are the seconds of one call in PyTorch and as a kernel, if they were timed.
+    `before` and `after` are the seconds of one call in PyTorch and as a kernel, if they were timed. `threads`
+    is the CPU's count that it was reached with.
     """
 
     trials: int
@@ -34,6 +37,7 @@ class Comparison:
     problem: str = ""
     before: float | None = None
     after: float | None = None
+    threads: int = 0
 
     def covers(self, trials: int, seconds: float | None) -> bool:
         return self.trials >= trials and (self.seconds is None or (seconds is not None and self.seconds >= seconds))
@@ -43,6 +47,12 @@ class Comparison:
         """Why the workload is left to PyTorch, if it is."""
         is_slower = self.before and self.after and self.after > _CLEAR_WIN * self.before
         return self.problem or ("PyTorch's own operators measured faster" if is_slower else "")
+
+
+def paths_of(workload: Workload, target: Target, policy: str) -> list[Path]:
+    """That for the target itself, and then on a CPU that of the latest verdict with any number of threads."""
+    alike = [target, replace(target, threads=0)] if isinstance(target, CpuTarget) else [target]
+    return [path_of(workload, setting_of(own), policy) for own in alike]
 
 
 def path_of(workload: Workload, setting: str, policy: str) -> Path:

@@ -55,7 +55,7 @@ class Model:
 
     def __init__(self, function: Any = None) -> None:
         self.report, self._uncalled = Report(), function
-        self.frames: set[Any] = set()
+        self.frames: dict[Any, weakref.WeakSet[Any]] = {}  # the graphs of each piece of code
         self._summaries: dict[Summary, int] = {}  # each with the bytes of weights that its plan compares
         self._remedies: dict[str, str] = {}
         self._warned: set[str] = set()

@@ -15,6 +15,7 @@ from rlsched.frontend import aten, internals
 from rlsched.frontend.effects import is_pure
 from rlsched.frontend.internals import tree_map_only
 from rlsched.frontend.tape import PLAIN_TYPES, Op, Tape, tensor_leaves
+from rlsched.ir.sizes import Sizes
 from rlsched.measure.comparison import rough_mismatch, rough_share
 
 
@@ -68,7 +69,7 @@ class FirstCall(internals.DispatchMode):
         self._answers[op] = answer
         return result
 
-    def difference(self, plan: Callable[..., Sequence[Any]], result: Any) -> str | None:
+    def difference(self, plan: Callable[..., Sequence[Any]], sizes: Sizes, result: Any) -> str | None:
         """The first element of a result or of a written input that the plan gets wrong, if any. Call it once."""
         if self._waiting:
             return f"PyTorch did not call {self._waiting[0].name} where the traced graph does"
@@ -78,7 +79,7 @@ class FirstCall(internals.DispatchMode):
             for op, answer in self._answers.items():
                 stack.callback(setattr, op, "function", op.function)
                 op.function = answer
-            ours = plan(copies)
+            ours = plan(copies, sizes)
         found = [self._difference(f"result {n}", *pair) for n, pair in enumerate(zip(ours, result, strict=True))]
         found += [
             self._difference("an input that it writes", a, b) for a, b in zip(copies, inputs, strict=True) if a is not b

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlsched.errors import Error
 from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value
 from rlsched.graph.translation import Translation, Translations
+from rlsched.ir.expr import Symbol
 
 _MOST_OPS = 32
 _HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
@@ -24,7 +25,12 @@ class Group:
     @property
     def reads(self) -> list[Value]:
         own = {ref.value for op in self.ops for ref in op.results}
-        return list(dict.fromkeys(ref.value for op in self.ops for ref in op.reads if ref.value not in own))
+        read = [ref.value for op in self.ops for ref in op.reads if ref.value not in own]
+        return list(dict.fromkeys([*read, *self.limits.values()]))
+
+    @property
+    def limits(self) -> dict[Symbol, Value]:
+        return dict(op.limit for op in self.ops if op.limit)
 
     @property
     def arguments(self) -> list[tuple[Value, int]]:
@@ -33,6 +39,10 @@ class Group:
         workload, inputs, flags = self.translation
         results = [(value, 0) for value in (*(ref.value for ref in self.outputs), *flags.values())]
         return [*inputs, *results, *(inputs[position] for _, position in sorted(workload.updates.items()))]
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return self.translation.workload.symbols if self.translation else ()
 
     @property
     def flags(self) -> dict[str, Value]:
@@ -63,11 +73,14 @@ def _group(ops: list[Op], outputs: list[Ref], translations: Translations) -> Gro
 class _Cutter:
     def __init__(self, ops: list[Op]) -> None:
         self._prologues = {op.results[0].value: n for n, op in enumerate(ops) if op.is_prologue}
+        self._expanded = {value for value, n in self._prologues.items() if not ops[n].repeats}
         self.ops, self.taken = ops, set(self._prologues.values())
         self.readers: dict[Value, set[int]] = defaultdict(set)
         for position, op in enumerate(ops):
             for ref in op.reads:
                 self.readers[ref.value].add(position)
+            if op.limit:
+                self.readers[op.limit[1]].add(position)
 
     def with_prologues(self, members: list[int]) -> list[int]:
         found = list(members)
@@ -85,7 +98,7 @@ class _Cutter:
         while not self.ops[first].reason and len(members) < _MOST_OPS:
             inside = [self.ops[n] for n in members]
             readers = {n for op in inside for ref in op.results for n in self.readers[ref.value]}.difference(members)
-            if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside, self._prologues):
+            if not readers or (n := min(readers)) in self.taken or not _joins(self.ops[n], inside, self._expanded):
                 break
             if any(op.overwritten for op in self.ops[members[-1] : n]):
                 break
@@ -97,8 +110,8 @@ class _Cutter:
 
 
 def _joins(op: Op, inside: list[Op], expanded: Container[Value]) -> bool:
-    """`expanded` are the results of prologues."""
-    if op.reason or op.overwritten:
+    """`expanded` are the results of the prologues that convert or dequantise."""
+    if op.reason or op.overwritten or op.limit:
         return False
     if inside[0].kind not in _HEAVY:
         return op.kind not in _HEAVY

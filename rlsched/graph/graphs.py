@@ -10,7 +10,10 @@ from rlsched.errors import Error
 from rlsched.frontend import internals
 from rlsched.frontend.capture import Capture
 from rlsched.frontend.internals import tree_leaves, tree_map_only
+from rlsched.frontend.symbolic import Symbols
 from rlsched.frontend.tape import Tape, is_plain
+from rlsched.graph.variation import Call, Domain, Variation
+from rlsched.ir.sizes import Undecided
 from rlsched.runtime.weights import byte_range
 
 _HINT = "; call the model under torch.no_grad()"
@@ -66,9 +69,12 @@ class Graph:
         ]
         self.on_gpu = [n for n in self._tensors if examples[n].is_cuda]
         self._scalars = [n for n, example in enumerate(examples) if not isinstance(example, torch.Tensor)]
-        self._symbolic = [n for n in self._tensors if free_symbols(examples[n] if values[n] is None else values[n])]
         self.weight_shapes = tuple(examples[n].shape for n in sorted(self.constants))
         self.refusal = self._refusal(examples, {user for n in self.numbers for user in nodes[n].users})
+        values = [example if value is None else value for example, value in zip(examples, values, strict=True)]
+        read = [] if self.refusal else [*self._tensors, *(n for n in self._scalars if nodes[n].users)]
+        self.variation = Variation(module, {n: values[n] for n in read if free_symbols(values[n])})
+        self._integers = [n for n in read if n in self._scalars and not free_symbols(values[n])]
 
     def unwrapped(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """From torch.compile's arguments."""
@@ -82,27 +88,49 @@ class Graph:
     def in_pytorch(self, *arguments: Any) -> Any:
         return self.module.forward(*arguments[: self._arity])
 
-    def key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """All that may differ between two calls, other than the tensors' values and addresses."""
-        shapes = [(arguments[n].shape, arguments[n].stride()) for n in self._symbolic]
-        return *[arguments[n] for n in self._scalars], *[repr(arguments[n].item()) for n in self.numbers], *shapes
+    def call(self, arguments: Sequence[Any]) -> Call:
+        numbers = [
+            arguments[n].item().hex() if arguments[n].is_floating_point() else arguments[n].item() for n in self.numbers
+        ]
+        return self.variation.call(arguments, (*[arguments[n] for n in self._integers], *numbers))
 
-    def tape(self, arguments: Sequence[Any]) -> Tape | str:
-        """At these arguments' sizes, or else the reason that it has none. Nothing is computed or changed."""
-        capture, numbers = Capture(len(arguments), self.packs_int4), {n: arguments[n].item() for n in self.numbers}
+    def tape(
+        self, arguments: Sequence[Any], call: Call, earlier: Sequence[Domain], is_fixed: bool = False
+    ) -> tuple[Domain, Tape | str]:
+        """For ranges of sizes around the call's, or else the reason that it has none. Nothing is computed or changed.
+
+        A size stays as it is if the traced code asks for its value. All do if the graph cannot be traced otherwise.
+        """
+        fixed = dict(enumerate(call.values)) if is_fixed else {}
+        while sizes := (domain := self.variation.domain(call, fixed, earlier)).bound(call):
+            symbols = Symbols(sizes)
+            try:
+                tape = self._traced(arguments, symbols, self.variation.layouts(domain))
+            except Undecided as error:
+                tape = str(error)
+            if not (equal := symbols.equalities() or dict.fromkeys(sizes if isinstance(tape, str) else ())):
+                return domain._replace(conditions=symbols.conditions()), tape
+            fixed |= {symbol.number: sizes[symbol] if size is None else size for symbol, size in equal.items()}
+        return domain, self._traced(arguments, None, {})
+
+    def _traced(self, arguments: Sequence[Any], symbols: Symbols | None, layouts: dict[int, Any]) -> Tape | str:
+        capture = Capture(len(arguments), self.packs_int4, symbols)
+        numbers = {n: arguments[n].item() for n in self.numbers}
         tape, given = capture.tape, list(arguments)
         wrapped = [n for n in self._tensors if n >= self._arity]
         if len({id(arguments[n]) for n in wrapped}) < len(wrapped):
             return "two tensor subclasses among its inputs wrap the same tensor"
         try:
-            with capture.prepared(), internals.FakeTensorMode():
+            with capture.prepared(), symbols.fake_mode() if symbols else internals.FakeTensorMode():
                 for n in self._tensors:
-                    given[n] = capture.input(n, arguments[n], n in self.constants)
+                    given[n] = capture.input(n, arguments[n], n in self.constants, layouts.get(n))
+                for n in layouts.keys() & self._scalars if symbols else ():
+                    given[n] = symbols and symbols.for_torch(layouts[n])
                 capture.stand_ins |= {id(arguments[n]): given[n] for n in wrapped}
                 capture.numbers |= {tape.inputs[n]: number for n, number in numbers.items()}
                 with capture:
                     result = _ToTheEnd(self.module).run(*given[: self._arity])
-                tape.outputs = tree_map_only(torch.Tensor, capture.ref, list(result))
+                tape.outputs = capture.sized(tree_map_only(torch.Tensor, capture.ref, list(result)))
         except Error as error:
             return str(error).partition(";")[0]
         except Exception as error:

@@ -11,6 +11,8 @@ import torch
 
 from rlsched.frontend.internals import tree_map_only
 from rlsched.frontend.tape import Op, Ref, Tape, Value
+from rlsched.ir.sizes import Undecided, least, most
+from rlsched.ops.shapes import span_of
 
 _SMALL = 8  # A larger part than one in this many is better fused, with the copy.
 
@@ -68,14 +70,25 @@ def _region(op: Op) -> Ref | None:
     """The part of its first argument that the op replaces with its second."""
     if op.name == "select_scatter":
         base, _, dim, index = op.args
+        if least(index) < 0 <= most(index):
+            return None
         kept = [own for own in range(len(base.shape)) if own != dim % len(base.shape)]
-        return replace(base.permuted(kept), offset=base.offset + index % base.shape[dim] * base.strides[dim])
+        return replace(
+            base.permuted(kept), offset=base.offset + _from_start(index, base.shape[dim]) * base.strides[dim]
+        )
     if op.name != "slice_scatter":
         return None
     base, part, dim, start, stop, step = op.args + [0, None, None, 1][len(op.args) - 2 :]
-    strides, first = list(base.strides), range(base.shape[dim])[start:stop].start
+    try:
+        strides, first = list(base.strides), span_of(base.shape[dim], start, stop, 1)[0]
+    except Undecided:
+        return None
     strides[dim] *= step
     return Ref(base.value, part.shape, tuple(strides), base.offset + first * base.strides[dim])
+
+
+def _from_start(index: int, size: int) -> int:
+    return index + size if most(index) < 0 else index
 
 
 def _small_write(op: Op, whole: Ref) -> Op | None:
@@ -84,7 +97,9 @@ def _small_write(op: Op, whole: Ref) -> Op | None:
         return None
     if region:
         copy = Op("copy", torch.ops.aten.copy_.default, [region, *others], {}, [None], overwritten=[0])
-        return copy if region.size * _SMALL <= whole.size else None
+        return copy if most(region.size) * _SMALL <= most(whole.size) else None
     is_indexed = op.name.startswith(("index_", "scatter")) and all(ref.value.dtype != torch.bool for ref in others)
-    size = max(ref.size for ref in others) if is_indexed else target.size
-    return replace(op, outputs=op.outputs[1:], written=[], overwritten=[0]) if size * _SMALL <= whole.size else None
+    size = max(most(ref.size) for ref in (others if is_indexed else [target]))
+    return (
+        replace(op, outputs=op.outputs[1:], written=[], overwritten=[0]) if size * _SMALL <= most(whole.size) else None
+    )

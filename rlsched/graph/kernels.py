@@ -25,10 +25,12 @@ from rlsched.graph.timing import time_beside_pytorch
 from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
-from rlsched.measure.session import Session, setting_of
+from rlsched.measure.session import Session
 from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers
-from rlsched.schedule import Schedule, replay
+from rlsched.schedule import Schedule, annotate, replay
+from rlsched.space.postprocs.annotations import apply_parallel
+from rlsched.space.rules.cpu_marking import JOBS_PER_CORE
 from rlsched.targets import Target
 from rlsched.tuning.progress import progress_bar
 from rlsched.tuning.reuse import finder_of, hints_for
@@ -45,7 +47,7 @@ class Entry:
 
     workload: Workload
     groups: list[Group]
-    path: Path
+    paths: list[Path]
     comparison: Comparison
     artifact: Artifact | None = None
     measured: int = 0
@@ -69,9 +71,10 @@ def choose(
     guide = None if policy is None else load_guide(policy, target)
     by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
     for workload, own in alike.items():
-        found = cache.read(path := cache.path_of(workload, setting_of(target), by))
-        entries.append(entry := Entry(workload, own, path, Comparison(trials, seconds)))
-        if found and found.covers(trials, seconds):
+        paths = cache.paths_of(workload, target, by)
+        found = next((known for path in paths if (known := cache.read(path)) and known.covers(trials, seconds)), None)
+        entries.append(entry := Entry(workload, own, paths, Comparison(trials, seconds)))
+        if found:
             entry.comparison = found
         (stored if entry.comparison is found else fresh).append(entry)
     for entry in _rebuild(stored, target):
@@ -93,21 +96,34 @@ def choose(
         if (
             entry.artifact and (entry.comparison.before or entry not in compared)
         ) or entry.comparison.problem == _NO_TIME:
-            cache.write(entry.path, entry.comparison)
+            entry.comparison.threads = getattr(target, "threads", 0)
+            for path in entry.paths:
+                cache.write(path, entry.comparison)
     return entries
 
 
 def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
-    """Build the stored winners. Returns those whose code is not the one that was checked."""
-    wanted = [entry for entry in entries if not entry.comparison.reason]
+    """Build the stored winners. Returns those whose code is not the one that was checked.
+
+    For another number of threads the code always differs, so it is checked again.
+    """
+    wanted, threads = [entry for entry in entries if not entry.comparison.reason], getattr(target, "threads", 0)
     schedules: dict[Entry, Schedule] = {}
     for entry in wanted:
         with contextlib.suppress(Error, LookupError, TypeError, ValueError):  # The stored trace may be damaged.
-            schedules[entry] = replay(entry.workload, entry.comparison.trace or [])
+            schedules[entry] = stored = replay(entry.workload, entry.comparison.trace or [])
+            if entry.comparison.threads == 1 < threads:
+                schedules[entry] = apply_parallel(
+                    annotate(stored, None, None, "parallel", threads * JOBS_PER_CORE), target
+                )
     results = shared_workers()[0].build(list(schedules.values()), target) if schedules else []
     for entry, built in zip(schedules, results, strict=True):
-        if not isinstance(built, Failure) and built.digest == entry.comparison.digest:
-            entry.artifact = built
+        is_moved = entry.comparison.threads not in (0, threads)
+        if isinstance(built, Failure) or (is_moved and shared_workers()[1].check(built, entry.workload, target)):
+            continue
+        entry.artifact = built if is_moved or built.digest == entry.comparison.digest else None
+    if any(entry.comparison.threads not in (0, threads) for entry in schedules):
+        shared_workers()[1].close()
     return [entry for entry in wanted if not entry.artifact]
 
 
@@ -125,7 +141,9 @@ def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: flo
         line = bar.add_task(f"tuning {len(tasks)} workloads", total=len(tasks) * (trials + 1))
         if trials:
             schedule(tasks, trials, deadline, lambda: bar.advance(line))
-        for entry, task in sorted(zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.points):
+        for entry, task in sorted(
+            zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.largest_timed.points
+        ):
             try:
                 winner, entry.artifact = _winner(task, trials, deadline)
                 entry.comparison.trace, entry.comparison.digest = list(winner.trace), entry.artifact.digest

@@ -12,6 +12,7 @@ import torch
 
 from rlsched.frontend.internals import tree_map_only
 from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value, dense_strides
+from rlsched.ir.sizes import Undecided, most
 
 
 class Move:
@@ -19,14 +20,21 @@ class Move:
 
     def __init__(self, shape: Sequence[int], old: Sequence[int], new: Sequence[int]) -> None:
         self._runs: list[tuple[int, int, int]] = []  # Innermost first: old stride, new stride, length.
-        for before, after, size in sorted(own for own in zip(old, new, shape, strict=True) if own[2] > 1):
+        dims = [own for own in zip(old, new, shape, strict=True) if own[2] > 1]
+        for before, after, size in sorted(dims, key=lambda own: tuple(map(most, own))):
             if self._runs and after == self._runs[-1][1] * self._runs[-1][2]:
                 before, after, inner = self._runs.pop()
                 size *= inner
             self._runs.append((before, after, size))
 
     def __call__(self, ref: Ref) -> Ref | None:
-        """The same elements afterwards, if they are a strided view."""
+        """The same elements afterwards, if they are a strided view at every size."""
+        try:
+            return self._moved(ref)
+        except Undecided:
+            return None
+
+    def _moved(self, ref: Ref) -> Ref | None:
         strides, offset = list(ref.strides), 0
         for old, new, length in self._runs:
             last = first = ref.offset // old % length
@@ -64,7 +72,9 @@ def arrange(tape: Tape, channels_last: bool) -> None:
         if op.reason:
             continue
         # The largest operand leads, and among equals the latest, which the op is likeliest to be fused with.
-        lead = max(op.reads, key=lambda r: (min(r.size, r.value.size), made.get(r.value, [-1])[0]), default=None)
+        lead = max(
+            op.reads, key=lambda r: (min(most(r.size), most(r.value.size)), made.get(r.value, [-1])[0]), default=None
+        )
         for n, out in [(n, ref) for n, ref in enumerate(op.outputs) if ref]:
             strides = dense_strides(out.shape, _order(op, out, lead, channels_last))
             move, value = Move(out.shape, out.strides, strides), out.value
@@ -81,7 +91,9 @@ def _order(op: Op, out: Ref, lead: Ref | None, channels_last: bool) -> Sequence[
     rank = len(out.shape)
     if op.kind is Kind.CONVOLUTION:
         return [0, *range(2, rank), 1] if channels_last and rank == len(op.args[1].shape) else out.order
-    follows = op.kind is not Kind.PRODUCT and lead and len(lead.shape) == rank and lead.size <= lead.value.size
+    follows = (
+        op.kind is not Kind.PRODUCT and lead and len(lead.shape) == rank and most(lead.size) <= most(lead.value.size)
+    )
     return lead.order if lead and follows else out.order
 
 
@@ -94,8 +106,10 @@ def _align(op: Op, source: Ref | None) -> None:
     for like in [source, out] if source and source.size == out.size else [out]:
         shape = like.in_memory_order().shape
         views = {ref: reshaped(own, shape) for ref, own in spread.items()}
-        if all(views.values()):  # The result's own order always fits.
+        if all(views.values()):
             break
+    else:
+        return
     _replace_refs(op, lambda ref: views.get(ref, ref))
     op.outputs[0] = Ref(out.value, shape, dense_strides(shape))
 
@@ -114,7 +128,7 @@ def _flatten(op: Op) -> None:
         return
     elif op.name == "matmul":
         weight = weight.permuted([1, 0])
-    rows, result = (reshaped(ref, [ref.size // ref.shape[-1], ref.shape[-1]]) for ref in (x, out))
+    rows, result = (reshaped(ref, [math.prod(ref.shape[:-1]), ref.shape[-1]]) for ref in (x, out))
     if rows and result and all(len(bias.shape) == 1 for bias in rest[:1] if bias):
         op.function, op.outputs = torch.ops.aten.linear.default, [result]
         op.set_arguments([rows, weight, *rest[:1]], op.kwargs)

@@ -8,6 +8,7 @@ import torch
 from rlsched.errors import Error
 from rlsched.frontend import aten
 from rlsched.frontend.tape import Kind, Nested, Op, Ref, Tape, Value, dense_strides
+from rlsched.graph.caches import cut_to_live_keys
 from rlsched.graph.in_place import write_in_place
 from rlsched.graph.prologues import prologues
 from rlsched.graph.translation import Translations
@@ -25,6 +26,8 @@ def mark(tape: Tape, device: torch.device, translations: Translations) -> None:
         tape.inputs[position].escapes = True
     tape.ops = [simple for op in _live(tape.ops) for simple in _simplified(op)]
     write_in_place(tape, _constants(tape))
+    if device.type == "cpu":
+        cut_to_live_keys(tape)
     constants = _constants(tape)
     for reader, chain in prologues(tape, constants):
         if not any(_classify(op, device, translations) for op in (reader, *chain)):
@@ -55,7 +58,7 @@ def _constants(tape: Tape) -> set[Value]:
     found = {value for value in tape.inputs.values() if value.is_constant}
     for op in tape.ops:
         results = [ref.value for ref in op.results]
-        is_fixed = op.is_pure and all(ref.value in found for ref in op.reads)
+        is_fixed = op.is_pure and not op.arguments.varies and all(ref.value in found for ref in op.reads)
         if is_fixed and not any(value.escapes or value in written for value in results):
             found.update(results)
     return found
@@ -124,7 +127,7 @@ def _classify(op: Op, device: torch.device, translations: Translations) -> str |
             return UNSUPPORTED_DTYPE + str(dtype).removeprefix("torch.")
     if any(ref.value.device != device for ref in refs):
         return f"it is not all on {device}"
-    if not ((op.results or op.overwritten) and all(ref.size for ref in refs)):
+    if not ((op.results or op.overwritten) and all(all(ref.shape) for ref in refs)):
         return "it has an empty tensor, or no result"
     try:
         stages = translations.of([op], op.results).workload.stages

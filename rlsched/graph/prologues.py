@@ -1,4 +1,4 @@
-"""Prologues: the ops that convert or dequantise a product's operand, which run inside the product's own kernel.
+"""Prologues: the ops that convert, dequantise or repeat a product's operand. They run inside the product's own kernel.
 
 Folded or run by themselves, they would store the operand at its full width.
 """
@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 
 from rlsched.frontend import aten
 from rlsched.frontend.tape import Op, Tape, Value
+from rlsched.ir.sizes import most
 
 
 def prologues(tape: Tape, constants: Collection[Value]) -> Iterator[tuple[Op, list[Op]]]:
@@ -28,10 +29,12 @@ def prologues(tape: Tape, constants: Collection[Value]) -> Iterator[tuple[Op, li
 
 def _chain(operand: Value, makers: dict[Value, Op], constants: Collection[Value]) -> list[Op]:
     """The ops from the narrow integers, or from the weight in another dtype, that the operand comes from."""
+    if makers[operand].repeats and operand not in constants:
+        return [makers[operand]]
     chain, source = list[Op](), operand
     while source in makers and not _is_quantised(source):
         chain.append(op := makers[source])
-        source, *parameters = sorted((ref.value for ref in op.reads), key=lambda value: -value.size)
+        source, *parameters = sorted((ref.value for ref in op.reads), key=lambda value: -most(value.size))
         chain += [makers[own] for own in parameters if own in makers and makers[own].name == "copy"]
     is_converted = operand in constants and source.dtype.is_floating_point and source.dtype != operand.dtype
     return chain if source.size == operand.size and (_is_quantised(source) or is_converted) else []

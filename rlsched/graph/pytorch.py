@@ -5,21 +5,24 @@ from collections.abc import Collection, Sequence
 import torch
 
 from rlsched.frontend.tape import VIEW_SCATTERS, Op, Ref, Value, tensor_leaves
+from rlsched.ir.sizes import Sizes
 
 Tensors = dict[Value, torch.Tensor]
 
 
-def run_ops(ops: Sequence[Op], tensors: Tensors, needed: Collection[Ref]) -> None:
+def run_ops(ops: Sequence[Op], tensors: Tensors, needed: Collection[Ref], sizes: Sizes) -> None:
     """Add the results to `tensors`. An op in place may overwrite only a result of these ops that is not `needed`."""
     spare = {ref.value for op in ops for ref in op.results} - {ref.value for ref in needed} if len(ops) > 1 else ()
     for op in ops:
+        if op.limit:
+            sizes = {**sizes, op.limit[0]: op.limit[0].hi}
         copied = [n for n in op.written if not (op.reads[n].value in spare and op.reads[n].is_whole)]
         copied += [0] * (op.name in VIEW_SCATTERS)  # They would copy all of its storage, which may be the arena.
-        args, kwargs = op.arguments.filled(given := op.arguments.tensors(tensors, copied))
+        args, kwargs = op.arguments.filled(given := op.arguments.tensors(tensors, sizes, copied), sizes)
         results = [given[n] for n in op.written] + tensor_leaves(op.function(*args, **kwargs))
         for ref, result in zip(op.outputs, results, strict=True):
             if ref and ref.value not in tensors:
-                tensors[ref.value] = result if _fits(ref, result) else empty(ref).copy_(result)
+                tensors[ref.value] = result if _fits(own := ref.at(sizes), result) else empty(own).copy_(result)
     for value in spare:
         del tensors[value]
 
@@ -37,7 +40,7 @@ def fold(folds: Sequence[Op], constants: Tensors, wanted: Collection[Value]) -> 
     tensors = dict(constants)
     last = {ref.value: op for op in folds for ref in op.results + op.reads}
     for op in folds:
-        run_ops([op], tensors, ())
+        run_ops([op], tensors, (), {})
         for value in {ref.value for ref in op.results + op.reads}:
             if last[value] is op and value not in wanted:
                 del tensors[value]

@@ -49,7 +49,7 @@ class Task:
 
 def schedule(tasks: Sequence[Task], trials: int, deadline: float, progress: Callable[[], None]) -> None:
     """A round for each, the largest first. Then always one for the largest expected gain, up to `trials` for each."""
-    for task in sorted(tasks, key=lambda task: -task.count * task.session.workload.points):
+    for task in sorted(tasks, key=lambda task: -task.count * task.session.workload.largest_timed.points):
         if time.monotonic() < deadline:
             task.tune_round(trials, deadline, progress)
     while time.monotonic() < deadline:

@@ -14,6 +14,8 @@ from rlsched.frontend.internals import keep_gpu_busy, without_autocast
 from rlsched.frontend.tape import Value
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors, run_ops
+from rlsched.ir.expr import Symbol
+from rlsched.ir.sizes import value_at
 from rlsched.measure import stalls
 from rlsched.measure.locks import exclusive_use
 from rlsched.runtime.arrays import torch_stream
@@ -22,6 +24,21 @@ from rlsched.targets import Target
 
 _ROUNDS = 5  # after one that warms up
 _HEAD_START_CYCLES = 2_000_000  # about a millisecond
+
+
+class _Middling(dict[Symbol, int]):
+    """A workload's middling timed sizes. A symbol that it lacks is at its low end."""
+
+    def __init__(self, group: Group) -> None:
+        assert group.translation
+        samples = group.translation.workload.samples
+        super().__init__(samples[len(samples) // 2].sizes)
+
+    def __missing__(self, symbol: Symbol) -> int:
+        return symbol.lo
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def time_beside_pytorch(
@@ -41,18 +58,22 @@ def time_beside_pytorch(
 
     def both_ways(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
         values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs), *group.flags.values()]
+        sizes = _Middling(group)
         tensors = {
-            v: constants[v] if v.is_constant else stand_in(v.size, v.dtype, v.device, n, BAD_INDEX in group.flags)
+            v: constants[v]
+            if v.is_constant
+            else stand_in(value_at(v.size, sizes), v.dtype, v.device, n, BAD_INDEX in group.flags)
             for n, v in enumerate(values)
         }
         addresses = [address(tensors[value]) + start * value.dtype.itemsize for value, start in group.arguments]
+        addresses += map(sizes.__getitem__, group.symbols)
         (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
         reads = {value: tensors[value] for value in group.reads}
-        return lambda: run_ops(group.ops, dict(reads), group.outputs), lambda: executable.run(addresses)
+        return lambda: run_ops(group.ops, dict(reads), group.outputs, sizes), lambda: executable.run(addresses)
 
     with torch.no_grad(), without_autocast(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
         ways = {group: both_ways(group) for group in kernels if not (on_gpu and group.flags)}
-        ways = {group: pair for group, pair in ways.items() if not group.flags or _succeeds(pair[0])}
+        ways = {group: pair for group, pair in ways.items() if not (group.flags or group.symbols) or _succeeds(pair[0])}
         pairs = list(ways.values())
         with exclusive_use(target):
             # A stalled sample is not taken again at once, as its caches would then be warm.

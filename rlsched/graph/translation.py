@@ -1,5 +1,6 @@
 """From a few of a tape's ops to one workload, whose inputs and outputs are the values' memory as it lies."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from rlsched.errors import Error
 from rlsched.frontend import aten
 from rlsched.frontend.tape import Kind, Op, Ref, Value, dense_strides, span
 from rlsched.frontend.translation import Translator
+from rlsched.ir.sizes import Undecided, least, varies
 from rlsched.ir.workload import Workload
 from rlsched.ops.builder import View
 from rlsched.ops.elementwise import convert
@@ -43,7 +45,14 @@ class Translations:
             return number, value.dtype, value.size, value.is_constant, value.is_int4, ref.shape, ref.strides, ref.offset
 
         calls = [
-            (op.name, op.function, op.kind, op.overwritten, op.arguments.filled(list(map(described, op.reads))))
+            (
+                op.name,
+                op.function,
+                op.kind,
+                op.overwritten,
+                op.limit and op.limit[0].hi,
+                op.arguments.filled(list(map(described, op.reads))),
+            )
             for op in ops
         ]
         results = [ref and described(ref) for ref in (*(own for op in ops for own in op.outputs), *outputs)]
@@ -99,6 +108,8 @@ def _translate(ops: Sequence[Op], outputs: Sequence[Ref]) -> Translation:
 def _block_around(ref: Ref) -> tuple[int, tuple[int, ...]]:
     """The start and shape of a dense block of the value that holds the view, with a dimension for each of its own."""
     dims = [(ref.strides[dim], ref.shape[dim]) for dim in ref.order if ref.shape[dim] > 1 and ref.strides[dim]]
+    if ref.varies or varies(ref.value.size):
+        return 0, _whole_shape(ref.value.size, [stride for stride, _ in dims])
     end, step = ref.offset + span(ref.shape, ref.strides), _ALIGNMENT // ref.value.dtype.itemsize
     if dims:
         (outer, rows), strides = dims[0], [stride for stride, _ in dims]
@@ -109,3 +120,13 @@ def _block_around(ref: Ref) -> tuple[int, tuple[int, ...]]:
             return start, shape
     start = ref.offset - ref.offset % step
     return start, (end - start,)
+
+
+def _whole_shape(size: int, strides: Sequence[int]) -> tuple[int, ...]:
+    """A shape for all of a value, with as many of these falling strides as divide one another."""
+    shape: list[int] = []
+    for stride in strides:
+        with contextlib.suppress(Undecided):
+            if stride > 1 and size % stride == 0 and least(size // stride) > 0:
+                shape, size = [*shape, size // stride], stride
+    return (*shape, size)

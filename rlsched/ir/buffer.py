@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from rlsched.errors import Error
 from rlsched.ir.dtypes import DTYPE_BYTES
-from rlsched.ir.expr import INDEX, Expr, Load, Operand, affine, all_of, as_expr
+from rlsched.ir.expr import INDEX, Expr, Load, Operand, affine, as_expr
 from rlsched.ir.interned import Interned
+from rlsched.ir.sizes import most, varies, within
 
 GLOBAL = "global"  # visible to every thread
 SHARED = "shared"  # one copy for each GPU block
@@ -50,19 +51,26 @@ def layout_elements(layout: Layout) -> int:
 
 
 class Buffer(Interned):
-    """A named array. Indexing it gives a load, and an index outside its shape reads as zero."""
+    """A named array. Indexing it gives a load, and an index outside its shape reads as zero.
 
-    __slots__ = ("dtype", "layout", "name", "scope", "shape")
+    One that `varies` is dense at its `dims`, of which `shape` and `layout` have the upper bounds.
+    """
 
-    def __init__(self, name: str, shape: tuple[int, ...], dtype: str, scope: str, layout: Layout) -> None:
+    __slots__ = ("dims", "dtype", "layout", "name", "scope", "shape", "varies")
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], dtype: str, scope: str, layout: Layout, dims: tuple[int, ...] = ()
+    ) -> None:
         self.name, self.shape, self.dtype, self.scope, self.layout = name, shape, dtype, scope, layout
+        self.dims, self.varies = dims or shape, bool(dims)
 
     @staticmethod
-    def dense(name: str, shape: Sequence[int], dtype: str = "float32", scope: str = GLOBAL) -> Buffer:
-        return Buffer(name, tuple(shape), dtype, scope, packed_layout(shape))
+    def dense(name: str, dims: Sequence[int], dtype: str = "float32", scope: str = GLOBAL) -> Buffer:
+        shape = tuple(map(most, dims))
+        return Buffer(name, shape, dtype, scope, packed_layout(shape), *[tuple(dims)] * varies(*dims))
 
     def renamed(self, name: str) -> Buffer:
-        return Buffer(name, self.shape, self.dtype, self.scope, self.layout)
+        return Buffer(name, *self.fields[1:])
 
     @property
     def size(self) -> int:
@@ -82,6 +90,12 @@ class Buffer(Interned):
         return self.elements * self.itemsize
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
+        if not self.varies:
+            return self.largest_offset(indices)
+        return affine([(index * math.prod(self.dims[dim + 1 :]), 1) for dim, index in enumerate(indices)])
+
+    def largest_offset(self, indices: Sequence[Expr]) -> Expr:
+        """By `layout`, whose strides are plain numbers."""
         parts = []
         for dim, block, extent, stride in self.layout:
             digit = indices[dim] // block if block > 1 else indices[dim]
@@ -95,6 +109,4 @@ class Buffer(Interned):
             raise Error(f"a tensor of shape {self.shape} takes {len(self.shape)} indices, not {len(indices)}")
         if any(index.dtype != INDEX for index in indices):
             raise Error("an index must be built from axes and whole numbers; for a tensor's value, use lookup")
-        pairs = zip(indices, self.shape, strict=True)
-        inside = all_of((index >= 0) & (index < size) for index, size in pairs if index.lo < 0 or index.hi >= size)
-        return Load(self, tuple(affine([(index, 1)]) for index in indices), inside)
+        return Load(self, tuple(affine([(index, 1)]) for index in indices), within(indices, self.dims))

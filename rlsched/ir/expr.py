@@ -93,15 +93,36 @@ class Expr(Interned, Operators):
 Operand = Expr | int | float | bool
 
 
+class Varying:
+    """A number that is known only at run time, as `expr`. `rlsched.ir.sizes` has its arithmetic."""
+
+    expr: Expr
+
+
 class Var(Expr):
-    """An axis or a loop variable, running from 0 to `extent` - 1."""
+    """An axis or a loop variable, running from 0 to `extent` - 1. One with a `limit` stops there, at run time."""
 
-    __slots__ = ("extent", "name")
+    __slots__ = ("extent", "limit", "name")
 
-    def __init__(self, name: str, extent: int) -> None:
-        self.name, self.extent, self.looks_up = name, extent, False
+    def __init__(self, name: str, extent: int, limit: Expr | None = None) -> None:
+        self.name, self.extent, self.limit, self.looks_up = name, extent, limit, False
         self.dtype, self.lo, self.hi, self.vars = INDEX, 0, extent - 1, frozenset([self])
         self.depth = self.index_size = 1
+
+
+class Symbol(Var):
+    """A size from `lo` to `hi` that each call of a kernel is given."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int, lo: int, hi: int) -> None:
+        super().__init__(f"size{number}", hi + 1)
+        self.number, self.lo = number, lo
+
+
+def is_size(expr: Expr) -> bool:
+    """Whether it is an index that is computed from symbols alone."""
+    return expr.dtype == INDEX and not expr.looks_up and {*map(type, expr.vars)} == {Symbol}
 
 
 class Const(Expr):
@@ -183,6 +204,8 @@ ZERO, TRUE, FALSE = const(0), const(True, "bool"), const(False, "bool")
 def as_expr(value: Operand) -> Expr:
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Varying):
+        return value.expr
     if not isinstance(value, int | float | numbers.Real):
         raise Error(f"{value!r} is neither a number nor an expression; index a tensor to get one of its elements")
     is_whole = isinstance(value, int | numbers.Integral)
@@ -200,7 +223,7 @@ def narrowest(value: Expr) -> Expr:
 def cast(value: Operand, dtype: str) -> Expr:
     """A cast to or from a narrow dtype goes by way of its wide one."""
     if not isinstance(value, Expr):
-        return const(value, dtype)
+        return cast(value.expr, dtype) if isinstance(value, Varying) else const(value, dtype)
     if value.dtype == dtype or (value := narrowest(value)).dtype == dtype:
         return value
     if isinstance(value, Const) and (not is_float(value.dtype) or (is_narrow(value.dtype) and is_float(dtype))):
@@ -250,11 +273,11 @@ def as_index(value: Expr) -> Expr:
 def lookup(value: Operand, size: int) -> Expr:
     """A whole number, such as a tensor's element, as an index. It is held between 0 and `size` - 1."""
     value = as_expr(value)
-    if is_float(value.dtype) or not isinstance(size, int) or size < 1:
+    if is_float(value.dtype) or not isinstance(size, int | Varying) or size < 1:
         raise Error('lookup takes a whole number and a positive size; convert a float with cast(x, "int64")')
     if (value := as_index(value)).dtype == INDEX:
         return call("min", call("max", value, 0), size - 1)
-    return Call("lookup", (cast(value, "int64"), const(size)), INDEX) if size > 1 else ZERO
+    return Call("lookup", (cast(value, "int64"), as_expr(size)), INDEX) if size > 1 else ZERO
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
@@ -282,11 +305,15 @@ def call(op: str, *operands: Operand) -> Expr:
     if op == "truncdiv" and is_float(dtype):
         raise Error("truncdiv takes whole numbers; use floor() for other values")
     args = tuple([cast(operand, dtype) for operand in operands])
-    if op in ("floordiv", "mod") and not (dtype == INDEX and isinstance(args[1], Const) and args[1].value > 0):
+    if op in ("floordiv", "mod") and not (dtype == INDEX and args[1].lo > 0 and _is_fixed_in_a_call(args[1])):
         raise Error("// and % take an index and a positive whole number; use floor() for other values")
     if dtype == INDEX:
         return _index_call(op, *args)
     return Call(op, args, "bool" if op in COMPARISONS else dtype)
+
+
+def _is_fixed_in_a_call(index: Expr) -> bool:
+    return isinstance(index, Const) or is_size(index)
 
 
 def _logic(op: str, a: Expr, b: Expr = TRUE) -> Expr:
@@ -327,7 +354,7 @@ def _sum(parts: tuple[tuple[Expr, int], ...]) -> tuple[tuple[tuple[Expr, int], .
             factors[atom] = factors.get(atom, 0) + factor * scale
     for atom, factor in factors.items():
         # x // n * n + x % n is x. This identity makes a fused loop's accesses contiguous again.
-        if factor and isinstance(atom, Call) and atom.op == "mod":
+        if factor and isinstance(atom, Call) and atom.op == "mod" and not atom.args[1].vars:
             whole, divisor = atom.args[0], atom.args[1].lo
             quotient = _divide("floordiv", whole, divisor)
             if factors.get(quotient) == factor * divisor:
@@ -355,7 +382,7 @@ def _label(index: Expr) -> str:
 
 def _index_bounds(op: str, a: Expr, b: Expr) -> tuple[int, int]:
     if op in ("mod", "lookup"):
-        return 0, b.lo - 1
+        return 0, b.hi - 1
     apply: Any = {"min": min, "max": max, "floordiv": operator.floordiv, "mul": operator.mul}[op]
     corners = [apply(x, y) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
     return min(corners), max(corners)
@@ -372,8 +399,14 @@ def _index_call(op: str, a: Expr, b: Expr = ZERO) -> Expr:
             return _index_call("max", a, -a)
         case "mul" if a.lo == a.hi or b.lo == b.hi:
             return affine([(b, a.lo)] if a.lo == a.hi else [(a, b.lo)])
-        case "floordiv" | "mod":
+        case "mul" if is_size(a) or is_size(b):
+            (left, x), (right, y) = terms_of(a), terms_of(b)
+            products = [(_monomial(p, q), m * n) for p, m in left for q, n in right]
+            return affine([*products, (a - x, y), (b - y, x)], x * y)
+        case "floordiv" | "mod" if b.lo == b.hi:
             return _divide(op, a, b.lo)
+        case "floordiv" | "mod" if a.lo >= 0 and a.hi < b.lo:
+            return a if op == "mod" else ZERO
         case "lt" | "le":
             return _is_negative(affine([(a, 1), (b, -1)], -1 if op == "le" else 0))
         case "eq" | "ne":
@@ -386,6 +419,18 @@ def _index_call(op: str, a: Expr, b: Expr = ZERO) -> Expr:
             if gap.hi <= 0 or gap.lo >= 0:
                 return a if (gap.hi <= 0) == (op == "min") else b
     return Call(op, (a, b), INDEX)
+
+
+def factors_of(atom: Expr) -> tuple[Expr, ...]:
+    return sum(map(factors_of, atom.args), ()) if isinstance(atom, Call) and atom.op == "mul" else (atom,)
+
+
+def _monomial(a: Expr, b: Expr) -> Expr:
+    """The product of two atoms, with its factors in one fixed order and its sizes last."""
+    *rest, product = sorted(factors_of(a) + factors_of(b), key=lambda own: (is_size(own), _label(own)))
+    for factor in reversed(rest):
+        product = Call("mul", (factor, product), INDEX)
+    return product
 
 
 def _coarsen(index: Expr, divisor: int) -> tuple[Expr, Expr, int] | None:
@@ -414,8 +459,12 @@ def _divide(op: str, index: Expr, divisor: int) -> Expr:
         return reduced * unit + fine if op == "mod" else whole + reduced
     if op == "mod":
         return Call(op, (rest, const(divisor)), INDEX)
-    if isinstance(rest, Call) and rest.op == "floordiv":
+    if isinstance(rest, Call) and rest.op == "floordiv" and not rest.args[1].vars:
         return whole + _divide(op, rest.args[0], rest.args[1].lo * divisor)
+    match terms_of(rest):
+        # PyTorch writes the size after two strides as one quotient, and equal sizes must have one formula.
+        case [(Call(op="floordiv", args=(inner, Const() as first)), 1)], offset if is_size(rest):
+            return whole + _divide(op, inner + offset * first.lo, first.lo * divisor)
     return whole + Call(op, (rest, const(divisor)), INDEX)
 
 

@@ -1,6 +1,7 @@
 """Expressions and stages as Python-like text."""
 
 from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var
+from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import REDUCERS, Stage
 
 # Symbol and precedence.
@@ -45,17 +46,17 @@ def format_expr(expr: Expr, context: int = 0, depth: int = 0) -> str:
 
 
 def format_stage(stage: Stage) -> str:
-    index = ", ".join(f"{axis.name}:{axis.extent}" for axis in stage.axes) or "()"
+    index = ", ".join(f"{axis.name}:{length_of(axis)}" for axis in stage.axes) or "()"
     if stage.into:
         (base, op, _), (element, is_written) = stage.into, map(format_expr, stage.values[:2])
-        loops = "".join(f" for {axis.name} in range({axis.extent})" for axis in stage.all_axes)
+        loops = "".join(f" for {axis.name} in range({length_of(axis)})" for axis in stage.all_axes)
         condition = f" if {is_written}" * (stage.values[1] is not TRUE)
         return f"{op}({format_expr(stage.target)}, {element}){loops}{condition}  # in place of {base.name}"
     value = ", ".join(map(format_expr, stage.values))
     if stage.reducer:
         dtype = stage.reducer.identity[0].dtype
         name = next((name for name, make in REDUCERS.items() if make(dtype) == stage.reducer), "reduce")
-        loops = " ".join(f"for {axis.name} in range({axis.extent})" for axis in stage.reduce_axes)
+        loops = " ".join(f"for {axis.name} in range({length_of(axis)})" for axis in stage.reduce_axes)
         value = f"{name}({value} {loops})"
     if stage.epilogue is not None:
         value = format_expr(stage.epilogue).replace("_0", value)

@@ -1,23 +1,52 @@
 """Stage graphs as JSON: a table of nodes that refer to earlier rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlsched.ir.buffer import GLOBAL, Buffer, Digit
 from rlsched.ir.dtypes import DTYPE_BYTES
-from rlsched.ir.expr import ARITY, Affine, Call, Const, Expr, Hole, Load, Var, affine
+from rlsched.ir.expr import ARITY, Affine, Call, Const, Expr, Hole, Load, Symbol, Var, affine, call, terms_of
 from rlsched.ir.rewrite import nodes
+from rlsched.ir.sizes import Size, length_of, size_of, varies
 from rlsched.ir.stage import SCATTERS, Into, Reducer, Stage, make_axes
 
 
 def encode(inputs: Sequence[Buffer], stages: Sequence[Stage], outputs: Sequence[Buffer]) -> dict[str, Any]:
     buffers = {buffer: n for n, buffer in enumerate([*inputs, *(b for stage in stages for b in stage.outputs)])}
     return {
-        "buffers": [[list(b.shape), b.dtype, [list(digit) for digit in b.layout]] for b in buffers],
+        "buffers": [[_encode_shape(b.dims), b.dtype, [list(digit) for digit in b.layout]] for b in buffers],
         "inputs": len(inputs),
         "outputs": [buffers[buffer] for buffer in outputs],
         "stages": [_encode_stage(stage, buffers) for stage in stages],
     }
+
+
+def _encode_shape(shape: Iterable[int]) -> list[Any]:
+    return [_encode_size(size.expr) if isinstance(size, Size) else size for size in shape]
+
+
+def _encode_size(size: Expr) -> list[Any]:
+    if isinstance(size, Symbol):
+        return ["size", *size.fields]
+    if isinstance(size, Call):
+        return [size.op, *map(_encode_size, size.args)]
+    terms, offset = terms_of(size)
+    return ["affine", [[_encode_size(atom), factor] for atom, factor in terms], offset]
+
+
+def _decode_shape(data: Sequence[Any]) -> list[int]:
+    return [size_of(_decode_size(size)) if isinstance(size, list) else int(size) for size in data]
+
+
+def _decode_size(data: Any) -> Expr:
+    match data:
+        case ["size", int(number), int(lo), int(hi)] if number >= 0 and 1 <= lo < hi:
+            return Symbol(number, lo, hi)
+        case ["affine", terms, int(offset)]:
+            return affine([(_decode_size(atom), int(factor)) for atom, factor in terms], offset)
+        case ["mul" | "floordiv" | "mod" | "min" | "max" as op, a, b]:
+            return call(op, _decode_size(a), _decode_size(b))
+    raise ValueError(f"unknown size {data!r}")
 
 
 def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
@@ -26,6 +55,8 @@ def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
 
     def row(node: Expr) -> list[Any]:
         match node:
+            case Symbol():
+                return _encode_size(node)
             case Var():
                 return ["axis", stage.all_axes.index(node)]
             case Const():
@@ -43,11 +74,11 @@ def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
     into = stage.into and {
         "base": buffers[stage.into.base],
         "op": stage.into.op,
-        "axes": [a.extent for a in stage.axes],
+        "axes": _encode_shape(map(length_of, stage.axes)),
     }
     return ({"into": into} if into else {}) | {
         "outputs": [buffers[buffer] for buffer in stage.outputs],
-        "over": [axis.extent for axis in stage.all_axes[len(stage.axes) :]],
+        "over": _encode_shape(map(length_of, stage.all_axes[len(stage.axes) :])),
         "nodes": [row(node) for node in rows],
         "values": [rows[value] for value in stage.values],
         "identity": [rows[value] for value in identity],
@@ -57,12 +88,15 @@ def _encode_stage(stage: Stage, buffers: dict[Buffer, int]) -> dict[str, Any]:
 
 def decode(data: dict[str, Any]) -> tuple[list[Buffer], list[Stage], list[Buffer]]:
     """Raises ValueError, LookupError or TypeError on damaged data. No text in it reaches the IR unchecked."""
-    buffers = [
-        Buffer(f"b{n}", tuple(map(int, shape)), _dtype(dtype), GLOBAL, tuple(Digit(*map(int, d)) for d in layout))
-        for n, (shape, dtype, layout) in enumerate(data["buffers"])
-    ]
+    buffers = [_decode_buffer(f"b{n}", *fields) for n, fields in enumerate(data["buffers"])]
     stages = [_decode_stage(stage, buffers) for stage in data["stages"]]
     return buffers[: data["inputs"]], stages, [buffers[n] for n in data["outputs"]]
+
+
+def _decode_buffer(name: str, shape: Sequence[Any], dtype: str, layout: Sequence[Any]) -> Buffer:
+    if varies(*(dims := _decode_shape(shape))):
+        return Buffer.dense(name, dims, _dtype(dtype))
+    return Buffer(name, tuple(dims), _dtype(dtype), GLOBAL, tuple(Digit(*map(int, digit)) for digit in layout))
 
 
 def _dtype(name: str) -> str:
@@ -73,13 +107,15 @@ def _dtype(name: str) -> str:
 
 def _decode_stage(data: dict[str, Any], buffers: list[Buffer]) -> Stage:
     outputs, into = tuple(buffers[n] for n in data["outputs"]), data.get("into")
-    axes = make_axes([int(n) for n in into["axes"]] if into else outputs[0].shape)
-    reduce_axes = make_axes([int(n) for n in data["over"]], reduces=True)
+    axes = make_axes(_decode_shape(into["axes"]) if into else outputs[0].dims)
+    reduce_axes = make_axes(_decode_shape(data["over"]), reduces=True)
     table: list[Any] = []
     for row in data["nodes"]:
         match row:
             case ["axis", position]:
                 table.append((axes + reduce_axes)[position])
+            case ["size", *_]:
+                table.append(_decode_size(row))
             case ["const", str(text), dtype]:
                 table.append(Const(text, _dtype(dtype)))
             case ["hole", int(number), dtype]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_float, whole_numbers
-from rlsched.ir.expr import TRUE, Call, Const, Expr, Hole, Load, Var, call, const, select
+from rlsched.ir.expr import TRUE, Call, Const, Expr, Hole, Load, Symbol, Var, as_expr, call, const, select
 from rlsched.ir.interned import Interned
 from rlsched.ir.rewrite import fill, loads
+from rlsched.ir.sizes import Sizes, axis_of, length_of, symbols_in, value_at
 
 
 class Reducer(NamedTuple):
@@ -79,7 +80,19 @@ class Stage(Interned):
     workloads have none, and schedules make them by fusing a consumer.
     """
 
-    __slots__ = ("axes", "epilogue", "inputs", "into", "loads", "name", "outputs", "reduce_axes", "reducer", "values")
+    __slots__ = (
+        "axes",
+        "epilogue",
+        "inputs",
+        "into",
+        "loads",
+        "name",
+        "outputs",
+        "reduce_axes",
+        "reducer",
+        "symbols",
+        "values",
+    )
 
     def __init__(
         self,
@@ -96,6 +109,11 @@ class Stage(Interned):
         self.name = outputs[0].name
         self.loads = tuple(loads(values if epilogue is None else (*values, epilogue)))
         self.inputs = tuple(dict.fromkeys([load.buffer for load in self.loads] + ([into.base] if into else [])))
+        limits = [axis.limit for axis in self.all_axes if axis.limit is not None]
+        dims = [as_expr(size) for buffer in (*outputs, *self.inputs) if buffer.varies for size in buffer.dims]
+        self.symbols: tuple[Symbol, ...] = symbols_in(
+            [*limits, *dims, *values, *([] if epilogue is None else [epilogue])]
+        )
 
     @staticmethod
     def elementwise(output: Buffer, axes: tuple[Var, ...], value: Expr) -> Stage:
@@ -128,6 +146,9 @@ class Stage(Interned):
         """How many times its values are evaluated."""
         return math.prod(axis.extent for axis in self.all_axes)
 
+    def points_at(self, sizes: Sizes) -> int:
+        return math.prod(value_at(length_of(axis), sizes) for axis in self.all_axes)
+
     @property
     def index_size(self) -> int:
         return max(expr.index_size for expr in (*self.values, self.epilogue) if expr is not None)
@@ -142,4 +163,4 @@ class Stage(Interned):
 def make_axes(shape: Sequence[int], reduces: bool = False) -> tuple[Var, ...]:
     """Axes are named by position, so that a trace means the same for any workload of the same structure."""
     letters = "krstuvw" if reduces else "ijlmnopq"
-    return tuple(Var(letters[n] if n < len(letters) else f"{letters[0]}{n}", extent) for n, extent in enumerate(shape))
+    return tuple(axis_of(letters[n] if n < len(letters) else f"{letters[0]}{n}", size) for n, size in enumerate(shape))

@@ -13,12 +13,13 @@ from functools import cached_property
 from typing import Any
 
 from rlsched.errors import Error, suggest
-from rlsched.ir import serial
+from rlsched.ir import ranges, serial
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import DTYPE_BYTES, wide
-from rlsched.ir.expr import FALSE, INDEX, WRITING, Expr, Load, Operand, Var, as_expr, cast, lookup
+from rlsched.ir.expr import FALSE, INDEX, TRUE, WRITING, Expr, Load, Operand, Symbol, Var, as_expr, cast, lookup
 from rlsched.ir.printer import format_stage
 from rlsched.ir.rewrite import loads, rewrite_loads
+from rlsched.ir.sizes import Size, Sizes, least, symbols_in, within
 from rlsched.ir.stage import REDUCERS, Into, Reducer, Stage, make_axes
 
 MAX_RANK = 12
@@ -30,7 +31,7 @@ _GRAPHS = itertools.count()
 
 @dataclass(frozen=True)
 class Workload:
-    """A computation with static shapes: stages in an order where producers come first. It never changes.
+    """A computation: stages in an order where producers come first. It never changes.
 
     `constants` are the positions of inputs that a kernel may repack once. `name` is only a label.
     """
@@ -49,6 +50,33 @@ class Workload:
     @cached_property
     def points(self) -> int:
         return sum(stage.points for stage in self.stages)
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that vary. A kernel takes their values after its outputs."""
+        dims = [as_expr(size) for buffer in self.inputs if buffer.varies for size in buffer.dims]
+        return symbols_in([*dims, *(symbol for stage in self.stages for symbol in stage.symbols)])
+
+    @cached_property
+    def samples(self) -> list[ranges.Sample]:
+        """The calls that are timed together, smallest first. With fixed sizes there is one."""
+        return ranges.timed_samples(self)
+
+    def at(self, sizes: Sizes) -> Workload:
+        """With a value for each symbol."""
+        if not self.symbols:
+            return self
+        inputs, outputs = (tuple(ranges.buffer_at(b, sizes) for b in own) for own in (self.inputs, self.outputs))
+        stages = tuple(ranges.stage_at(stage, sizes) for stage in self.stages)
+        return replace(self, inputs=inputs, stages=stages, outputs=outputs)
+
+    @cached_property
+    def largest_timed(self) -> Workload:
+        return self.at(self.samples[-1].sizes)
+
+    @cached_property
+    def timed_points(self) -> int:
+        return sum(stage.points_at(sizes) * repeats for sizes, repeats in self.samples for stage in self.stages)
 
     @cached_property
     def overwritten(self) -> Mapping[Buffer, Buffer]:
@@ -79,6 +107,8 @@ class Workload:
             raise Error(f"constants={chosen} must be positions of inputs, from 0 to {len(self.inputs) - 1}")
         for position in set(chosen).intersection(self.updates.values()):
             raise Error(f"input {position} is written in place, so it is no constant; leave it out of constants=")
+        for position in (n for n in chosen if self.inputs[n].varies):
+            raise Error(f"input {position} has a size that varies, so it is no constant; leave it out of constants=")
         return replace(self, constants=tuple(sorted(set(chosen))))
 
     def to_json(self) -> dict[str, Any]:
@@ -92,9 +122,10 @@ class Workload:
 
     def __str__(self) -> str:
         lines = [
-            f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}" + ("  # constant" if n in self.constants else "")
+            f"{buffer.name}: {buffer.dtype}{list(buffer.dims)}" + ("  # constant" if n in self.constants else "")
             for n, buffer in enumerate(self.inputs)
         ]
+        lines += [f"{symbol.name}: {symbol.lo}..{symbol.hi}" for symbol in self.symbols]
         return "\n".join(lines + [format_stage(stage) for stage in self.stages])
 
 
@@ -190,7 +221,7 @@ class Graph:
         return [cast(expr, "int64") if expr.dtype == INDEX else expr for expr in exprs]
 
     def _copy(self, source: Buffer) -> Buffer:
-        return self.compute(source.shape, lambda *index: source[index])
+        return self.compute(source.dims, lambda *index: source[index])
 
     def _buffer(self, shape: tuple[int, ...], dtype: str, suffix: str = "") -> Buffer:
         if dtype not in DTYPE_BYTES or dtype == INDEX:
@@ -218,9 +249,9 @@ class GeneratedGraph(Graph):
         """`base` after the writes that `Into` describes. `values` takes the axes of `shape` and then of `ordered`."""
         axes, inner = make_axes(_checked(shape)), make_axes(_checked(ordered), reduces=True)
         element, is_written, *index = self._written(values, axes + inner)
-        places = [lookup(part, size) for part, size in zip(index, base.shape, strict=True)]
+        places = [lookup(part, size) for part, size in zip(index, base.dims, strict=True)]
         terms = (cast(element, base.dtype), cast(is_written, "bool"), *places)
-        output = self._buffer(base.shape, base.dtype)
+        output = self._buffer(base.dims, base.dtype)
         self._stages.append(Stage((output,), axes, terms, (), None, None, Into(base, op, inner)))
         return output
 
@@ -231,10 +262,10 @@ def _too_many(count: object) -> Error:
 
 def _checked(shape: Sequence[int]) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape))
+        sizes = tuple(size if isinstance(size, Size) else operator.index(size) for size in shape)
     except TypeError:
         raise Error(f"{shape!r} is not a shape; give a tuple of whole numbers") from None
-    if any(size < 1 for size in sizes):
+    if any(least(size) < 1 for size in sizes):
         raise Error(f"the shape {sizes} has a size below 1; every size must be positive")
     if len(sizes) > MAX_RANK:
         raise Error(f"a tensor of rank {len(sizes)} is past the limit of {MAX_RANK}; merge some dimensions")
@@ -265,7 +296,7 @@ def _canonical(inputs: Sequence[Buffer], stages: Sequence[Stage], outputs: Seque
     result = []
     for stage in reversed(live):
         values = tuple(map(relink, stage.values))
-        if any(not value.vars.issubset(stage.all_axes) for value in values):
+        if any(not value.vars.issubset(stage.all_axes + stage.symbols) for value in values):
             raise Error("a stage uses an axis of another stage; use only the axes passed to its function")
         for buffer in stage.outputs:
             label = f"out{outputs.index(buffer)}" if buffer in outputs else f"t{len(renamed) - len(inputs)}"
@@ -289,7 +320,7 @@ def _without_needless_copies(stages: list[Stage], outputs: Sequence[Buffer]) -> 
         into = stage.into
         while into and (copy := makers.get(into.base)) and not (copy.reducer or copy.into):
             source = (copy.inputs or copy.outputs)[0]
-            is_copy = source.shape == into.base.shape and copy.values[0] is source[copy.axes]
+            is_copy = source.dims == into.base.dims and copy.values[0] is source[copy.axes]
             if not (is_copy and source in makers and uses[source] == uses[into.base] == 1):
                 break
             into = into._replace(base=source)
@@ -334,8 +365,7 @@ def _check_scatters(workload: Workload) -> None:
         if is_needed or (base in workload.inputs and last not in workload.outputs):
             firsts = [n for n, own in enumerate(workload.inputs) if workload.overwritten.get(own) is last]
             raise Overwritten(*firsts[:1])
-        is_inside = all(0 <= at.lo <= at.hi < size for at, size in zip(target.indices, base.shape, strict=True))
-        if not is_inside or base.renamed(target.buffer.name) is not target.buffer:
+        if within(target.indices, base.dims) is not TRUE or base.renamed(target.buffer.name) is not target.buffer:
             raise Error("a scatter does not fit the tensor that it writes; trace the function again")
 
 

@@ -1,13 +1,15 @@
 """A nest's loops as variables: the index of each axis, the guards, and the regions of its attached stages."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlsched.ir.expr import ZERO, Expr, Var, affine
+from rlsched.ir.expr import ZERO, Expr, Var, affine, call, const
+from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import Stage
 from rlsched.lower.guards import pending
 from rlsched.schedule.bounds import inner_loops, reach, spans
-from rlsched.schedule.state import VECTOR, Dataflow, Loop, Nest
+from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Dataflow, Loop, Nest
 from rlsched.schedule.tile import MAX_CHAIN, MAX_OUTER_CHAIN, group_cut, tile_cuts, vector_width
 
 
@@ -23,6 +25,9 @@ class Frame:
 
     The run is cut again into levels, outermost first, each with accumulators of its own, so that no chain of
     additions is too long.
+
+    `trips` has the outer loops whose extents depend on the call's sizes. Their guards alone would give the right
+    result, but threads would share idle iterations, and a reduction would make idle passes.
     """
 
     def __init__(self, nest: Nest, corner: Sequence[Expr], lanes: int) -> None:
@@ -32,6 +37,16 @@ class Frame:
         self._guards: dict[bool, list[Expr]] = {False: [], True: []}
 
         run, tile = tile_cuts(nest)
+        self._limits = {
+            axis.name: axis.limit
+            for axis in nest.stage.axes + nest.stage.reduce_axes
+            if axis.limit is not None and self._corner.get(axis.name, ZERO) is ZERO
+        }
+        self.trips = {
+            loop.name: self._trips(loop)
+            for loop in (nest.loops[:run] if self._limits else ())
+            if loop.kind is PARALLEL or (loop.reduces and loop.kind is SERIAL)
+        }
         self.outer = [self._step(loop, loop.extent) for loop in nest.loops[:run]]
         self.tile = [self._step(loop, _padded(loop, lanes)) for loop in nest.loops[tile:]]
         self.levels = self._levels(nest.loops[run:tile])
@@ -39,12 +54,20 @@ class Frame:
         local = self._indices(nest.loops, ())
         reduces = {loop.axis: loop.reduces for _, parts in [("", nest.loops), *nest.derived] for loop in parts}
         for name, index in local.items():
-            self._guards[reduces[name]].append(index < nest.extent_of(name))
+            extent, limit = nest.extent_of(name), self._limits.get(name)
+            self._guards[reduces[name]].append(index < (limit if limit is not None and limit.hi <= extent else extent))
         stage = nest.stage
         self.axes = {a: local[a.name] + self._corner.get(a.name, ZERO) for a in stage.axes + stage.reduce_axes}
         for axis in stage.axes:
-            self._guards[False] += [self.axes[axis] >= 0, self.axes[axis] < axis.extent]
+            self._guards[False] += [self.axes[axis] >= 0, self.axes[axis] < length_of(axis)]
         self.spatial_guards, self.reduce_guards = pending(self._guards[False]), pending(self._guards[True])
+
+    def _trips(self, loop: Loop) -> Expr:
+        if (limit := self._limits.get(loop.axis)) is not None:
+            return call("min", loop.extent, call("max", (limit + loop.stride - 1) // loop.stride, 1))
+        if loop.kind is PARALLEL and loop.name == loop.axis and (parts := dict(self.nest.derived).get(loop.name)):
+            return math.prod(map(self._trips, parts), start=const(1))
+        return const(loop.extent)
 
     def _step(self, loop: Loop, extent: int) -> Step:
         var = Var(f"{self.nest.stage.name}.{loop.name}" if self.nest.host else loop.name, extent)
@@ -86,10 +109,15 @@ class Frame:
         for name, parts in reversed(self.nest.derived):
             rest = ZERO if name in moving and len(parts) > 1 else index[name]
             top = next((part for part in parts if part.extent > 1), parts[0] if parts else None)
+            is_cut = any(loop.name == name and loop.kind is PARALLEL for loop in loops) and name in self.trips
             for part in reversed(parts):
+                extent = self._trips(part) if is_cut else const(part.extent)
                 whole = part is top and not (wrap and len(parts) > 1)
-                index[part.axis] = index.get(part.axis, ZERO) + (rest if whole else rest % part.extent) * part.stride
-                rest = rest // part.extent
+                digit = rest if whole else call("mod", rest, extent)
+                # The quotient by a size that varies has a far larger bound than the loop ever reaches.
+                digit = call("min", digit, part.extent - 1) if is_cut else digit
+                index[part.axis] = index.get(part.axis, ZERO) + digit * part.stride
+                rest = call("floordiv", rest, extent)
             if name in moving:
                 moving.update(part.axis for part in parts if part.extent > 1 or len(parts) == 1)
         return index

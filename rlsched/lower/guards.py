@@ -20,7 +20,7 @@ def pending(conditions: Sequence[Expr]) -> Guards:
     return tuple(dict.fromkeys(condition for condition in conditions if condition is not TRUE))
 
 
-def _parts(guard: Expr, known: frozenset[Var]) -> tuple[Expr, Expr, int]:
+def parts_of(guard: Expr, known: frozenset[Var]) -> tuple[Expr, Expr, int]:
     """(outer, inner, limit), with `guard` being `outer + inner < limit`."""
     assert isinstance(guard, Call)
     terms, _ = terms_of(guard.args[0])
@@ -34,7 +34,7 @@ def shorten(var: Var, guards: Guards, known: frozenset[Var]) -> tuple[Expr, Guar
     remaining = []
     for guard in guards:
         if var in guard.vars:
-            outer, inner, limit = _parts(guard, known)
+            outer, inner, limit = parts_of(guard, known)
             step = dict(terms_of(inner)[0]).get(var, 0)
             if step > 0:
                 rest = inner - var * step
@@ -48,10 +48,10 @@ def shorten(var: Var, guards: Guards, known: frozenset[Var]) -> tuple[Expr, Guar
 def versions(guards: Guards, known: frozenset[Var], build: Callable[[Guards], Body], tails: int = 0) -> Body:
     """Build a tile once without its guards, for where it is full, and again for each kind of edge.
 
-    Shapes are static, so where tiles start at multiples of their size, the last one's size is known too. Its guard
+    Along a fixed size, where tiles start at multiples of their own, the last one's size is known too. Its guard
     then mentions only the tile's own loops, and folds away or becomes a constant mask when those are unrolled.
     """
-    moving = [(guard, *_parts(guard, known)) for guard in guards if not known.isdisjoint(guard.vars)]
+    moving = [(guard, *parts_of(guard, known)) for guard in guards if not known.isdisjoint(guard.vars)]
     for guard, outer, inner, limit in moving if tails < _MAX_STATIC_TAILS else ():
         pitch = math.gcd(*(factor for _, factor in terms_of(outer)[0]))
         if inner.lo >= 0 and inner.hi < pitch:

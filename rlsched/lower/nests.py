@@ -1,11 +1,13 @@
 """The first lowering step: from a schedule to loop nests."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
-from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, call, cast, const, select
+from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, as_expr, call, cast, const, select
 from rlsched.ir.rewrite import masked, rewrite_loads, substitute
+from rlsched.ir.sizes import length_of
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, pending, shorten, versions
 from rlsched.lower.pipeline import pipelined
@@ -15,6 +17,7 @@ from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule
 from rlsched.schedule.tile import pipeline_of, storage_of
 from rlsched.targets import Target
+from rlsched.targets.threads import WORTH_THREADS
 
 Known = frozenset[Var]
 
@@ -26,9 +29,12 @@ def build_nests(schedule: Schedule, target: Target) -> Program:
     for nest in schedule.roots():
         early, corner = nest.stage.name in folded, [ZERO] * len(nest.sizes)
         buffers[early] += builder.allocate(nest, corner)
-        kernels[early].append(builder.nest(nest, corner, frozenset()))
+        kernels[early].append(builder.nest(nest, corner, frozenset(workload.symbols)))
     setup, main = tuple(kernels[True]), tuple(kernels[False])
-    return Program(workload.inputs, workload.outputs, tuple(buffers[True]), tuple(buffers[False]), setup, main)
+    kept, temporaries = tuple(buffers[True]), tuple(buffers[False])
+    points = sum(math.prod(map(length_of, stage.all_axes)) for stage in workload.stages)
+    is_small = as_expr(points) < WORTH_THREADS if workload.symbols else FALSE
+    return Program(workload.inputs, workload.outputs, kept, temporaries, setup, main, workload.symbols, is_small)
 
 
 class NestBuilder:
@@ -98,7 +104,7 @@ class NestBuilder:
         store = Store(place, select(is_written, new, place))
         body = self.loops(frame, frame.tile, guards, known, lambda left, _: when(all_of(left), (store,)))
         for axis in reversed(stage.into.ordered):
-            body = (For(axis, const(axis.extent), SERIAL, body),)
+            body = (For(axis, as_expr(length_of(axis)), SERIAL, body),)
         return body
 
     def _clips(self, frame: Frame) -> list[Expr]:
@@ -137,6 +143,7 @@ class NestBuilder:
                 return inside(guards, known)
             var, loop = steps[0]
             extent, guards = shorten(var, guards, known) if loop.kind is SERIAL else (const(var.extent), guards)
+            extent = frame.trips.get(loop.name, extent)
             # Thread and lane variables never become known: threads that diverge would hang at a barrier, and lanes
             # cannot branch.
             deeper = known if loop.kind in THREADS or loop.kind is VECTOR else known | {var}
@@ -150,7 +157,7 @@ class NestBuilder:
                 return pipelined(var, extent, fills, rest(guards), pipeline, self.target.lanes)
             body = checked(guards, deeper, lambda guards: self._around(frame, attached, deeper, lambda: rest(guards)))
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
-                return body
+                return when(extent > 0, body)
             return (For(var, extent, loop.kind, body, loop.notes),)
 
         return checked(guards, known, enter)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rlsched.ir.buffer import REGISTER, Buffer
-from rlsched.ir.expr import TRUE, ZERO, Expr, Load, Var, const
-from rlsched.ir.rewrite import masked, rewrite_loads, substituter
+from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Symbol, Var, const
+from rlsched.ir.rewrite import masked, rewrite_loads, substitute, substituter
 from rlsched.lower.program import Allocate, Body, For, If, Statement, Store, map_expressions, map_statements, when
 from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, UNROLLED, VECTOR, note
 from rlsched.schedule.tile import vector_width
@@ -37,10 +37,20 @@ def vectorize(body: Body, lanes: int) -> Body:
         result: list[Statement] = []
         for start in range(0, extent, lane.extent):
             inner = map_expressions(statement.body, substituter({statement.var: lane + start}))
-            result += _in_lanes(inner, lane, lane + start < extent)
+            result += _in_lanes(_by_fullness(inner, lane), lane, lane + start < extent)
         return tuple(result)
 
     return map_statements(body, widen)
+
+
+def _by_fullness(body: Body, lane: Var) -> Body:
+    """At the end of a size that varies, mask only the vector that it cuts. Masked stores to memory are slow."""
+    match body:
+        case [If(Call(op="lt", args=(index, limit)) as test, then, ())] if Symbol in map(type, test.vars):
+            is_stored = all(isinstance(own, Store) and own.place.buffer.scope != REGISTER for own in then)
+            if is_stored and lane not in (start := index - lane).vars:
+                return when(start + lane.hi < limit, then, when(start < limit, body))
+    return body
 
 
 def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
@@ -59,9 +69,33 @@ def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
                 # Accumulators are written whole, which keeps them in registers; their idle lanes are never read.
                 own = TRUE if place.buffer.scope == REGISTER else place.mask & mask
                 indices = tuple([masked(index, mask) if index.looks_up else index for index in place.indices])
-                yield Store(Load(place.buffer, indices, own), masked(value, mask), lane if lane.hi else None)
+                yield Store(
+                    Load(place.buffer, indices, own), _masked_lanes(value, mask, lane), lane if lane.hi else None
+                )
             case _:
                 raise TypeError(f"a vector loop cannot hold {type(statement).__name__}")
+
+
+def _masked_lanes(value: Expr, mask: Expr, lane: Var) -> Expr:
+    """Where a size that varies cuts off the last lanes, what all of them read is needed if the first is on."""
+    if Symbol not in map(type, mask.vars) or not _cuts_the_end(mask, lane):
+        return masked(value, mask)
+    first = substitute(mask, {lane: ZERO})
+
+    def guarded(load: Load) -> Expr:
+        own = mask if lane in load.vars else first
+        return load if load.buffer.scope == REGISTER else Load(load.buffer, load.indices, load.mask & own)
+
+    return rewrite_loads(value, guarded)
+
+
+def _cuts_the_end(mask: Expr, lane: Var) -> bool:
+    match mask:
+        case Call(op="and" | "or", args=parts):
+            return all(_cuts_the_end(part, lane) for part in parts)
+        case Call(op="lt", args=(index, _)) if index.dtype == INDEX and lane in index.vars:
+            return lane not in (index - lane).vars
+    return lane not in mask.vars
 
 
 def unroll(body: Body) -> Body:

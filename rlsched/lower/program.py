@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Var
+from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Symbol, Var
 from rlsched.ir.printer import format_expr
 from rlsched.ir.stage import Reducer
 from rlsched.schedule.state import SERIAL, Kind, Notes
@@ -87,6 +87,8 @@ class Program(NamedTuple):
     temporaries: tuple[Buffer, ...]
     setup: tuple[Body, ...]
     kernels: tuple[Body, ...]
+    symbols: tuple[Symbol, ...] = ()
+    is_small: Expr = FALSE  # whether the call's sizes leave too little work for threads
 
     def mapped(self, change: Callable[[Body], Body]) -> Program:
         """With `change` applied to the body of every kernel."""

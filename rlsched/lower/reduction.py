@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rlsched.errors import ScheduleError
 from rlsched.ir.buffer import REGISTER, Buffer, packed_layout
 from rlsched.ir.expr import TRUE, ZERO, Expr, Load, Var, affine, all_of, cast, const, select
-from rlsched.ir.rewrite import fill, loads, masked
+from rlsched.ir.rewrite import fill, loads, masked, substitute
+from rlsched.ir.sizes import least
+from rlsched.lower.edges import Cut, edge_versions, edges_of
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, versions
 from rlsched.lower.instructions import instructions
@@ -39,12 +41,17 @@ class Reduction:
             self.width = vector_width(self.shape[-1], builder.target.lanes)
             self.shape[-1] += -self.shape[-1] % self.width
         self.threads = [var for var, loop in frame.outer if loop.reduces and loop.kind in THREADS]
-        self.passes = [var for var, loop in frame.outer if loop.reduces and loop.kind not in THREADS]
+        self.passes = {
+            var: frame.trips.get(loop.name, const(var.extent))
+            for var, loop in frame.outer
+            if loop.reduces and loop.kind not in THREADS
+        }
         self.init_position = init_position(frame.nest)
         if reason := why_not_resumed(frame.nest):
             raise ScheduleError(reason)
         self.match = matched(frame.nest) if frame.nest.intrinsic else None
         self.levels, self.group = self._without_group()
+        self.clamps: Mapping[Var, Expr] = {}  # of the version that is being built
         # A tuple's new values all depend on the old ones, so they are set aside before any is replaced.
         self.spare = self._registers("next") if len(self.reducer.identity) > 1 else []
 
@@ -102,7 +109,28 @@ class Reduction:
         # On a GPU a branch costs more than computing a few results that are never written.
         if self.builder.target.kind == "cuda" and guards and self._reads_stay_inside():
             return self._tile((), guards, known)
-        return versions(guards, known, lambda rest: self._tile(rest, rest, known))
+        edges = edges_of(guards, known, self._lanes())
+
+        def version(cut: Cut) -> Body:
+            self.clamps, others = cut.clamps, tuple(own for own in guards if own not in [edge.guard for edge in edges])
+            return versions(others, known, lambda rest: self._tile(rest + cut.reads, rest + cut.writes, known))
+
+        return edge_versions(edges, version)
+
+    def _lanes(self) -> dict[Var, int]:
+        """For each loop of the tile that may have an edge, the iterations in one instruction, or 0 for a plain row."""
+        nest, tile = self.frame.nest, self.frame.tile
+        if self.builder.target.kind != "cpu" or any(loop.attached for _, loop in tile):
+            return {}
+        lanes = {var: self.width if loop.kind is VECTOR else 0 for var, loop in self.spatial if loop.kind is not SERIAL}
+        covered = (
+            {tile[at - len(nest.loops)].var: axis.extent for axis, at in self.match.loops.items()} if self.match else {}
+        )
+        return {var: covered.get(var, count) for var, count in lanes.items()}
+
+    def _read(self, expr: Expr) -> Expr:
+        value = self.builder.value(self.frame, expr)
+        return substitute(value, self.clamps) if self.clamps else value
 
     def _reads_stay_inside(self) -> bool:
         found: list[Load] = []
@@ -113,9 +141,9 @@ class Reduction:
 
         # Walk the loops: stages attached inside the run have no buffers until their loops are entered.
         steps = [step for level in self.frame.levels for step in level] + self.frame.tile
-        self.builder.loops(self.frame, steps, (), frozenset(), collect)
-        bounds = [pair for load in found for pair in zip(load.indices, load.buffer.shape, strict=True)]
-        return all(index.lo >= 0 and index.hi < size for index, size in bounds)
+        self.builder.loops(self.frame, steps, (), frozenset(self.builder.schedule.workload.symbols), collect)
+        bounds = [pair for load in found for pair in zip(load.indices, load.buffer.dims, strict=True)]
+        return all(index.lo >= 0 and index.hi < least(size) for index, size in bounds)
 
     def _tile(self, guards: Guards, write_guards: Guards, known: Known) -> Body:
         total = self._registers("acc")
@@ -178,16 +206,13 @@ class Reduction:
         def add_terms(_: Guards, known: Known) -> Body:
             if self.match:
                 return self._instructions(place, guards, known)
-            return self._each(
-                self.frame.tile, guards, known, (Store(place, place + self.builder.value(self.frame, term)),)
-            )
+            return self._each(self.frame.tile, guards, known, (Store(place, place + self._read(term)),))
 
         start = self._each(self.held, (), known, (Store(place, const(0, term.dtype)),))
-        scaled = total + cast(place, "float32") * self.builder.value(self.frame, scale)
+        scaled = total + cast(place, "float32") * self._read(scale)
         if offset is not const(0, "float32"):
-            scaled += self.builder.value(
-                self.frame, offset * float(math.prod(axis.extent for axis in self.stage.group))
-            )
+            terms = float(math.prod(axis.extent for axis in self.stage.group))
+            scaled += self._read(offset * terms)
         finish = self._each(self.held, guards, known, (Store(total, scaled),))
         return allocate(sums, start + self.builder.loops(self.frame, steps, (), known, add_terms) + finish)
 
@@ -197,7 +222,7 @@ class Reduction:
         loops = {axis: tile[position - len(self.frame.nest.loops)].var for axis, position in match.loops.items()}
 
         def inside(left: Guards, _: Known) -> Body:
-            operands = [const(0, x.dtype) if adds_zero else self.builder.value(self.frame, x) for x in match.operands]
+            operands = [const(0, x.dtype) if adds_zero else self._read(x) for x in match.operands]
             return instructions(intrinsic, loops, [place, *operands], left, self.builder.target)
 
         steps = [own for own in tile if own.var not in loops.values() and not (adds_zero and own.loop.reduces)]
@@ -211,7 +236,7 @@ class Reduction:
         lanes_on = all_of(guard for guard in reduce_guards if lane in guard.vars)
 
         def update(left: Guards, _: Known) -> Body:
-            terms = [masked(self.builder.value(self.frame, value), lanes_on) for value in self.stage.values]
+            terms = [masked(self._read(value), lanes_on) for value in self.stage.values]
             values = [select(lanes_on, *pair) for pair in zip(self.reducer.apply(places, terms), places, strict=True)]
             return when(all_of(left), self._assign(places, values))
 
@@ -241,7 +266,7 @@ class Reduction:
             body += when(resumed, each(self._assign(places, self.reducer.apply(earlier, places))))
         if self.stage.epilogue is not None:
             finished = fill(self.builder.value(self.frame, self.stage.epilogue), places)
-            is_last = all_of(var >= var.hi for var in self.passes)
+            is_last = all_of(var >= trips - 1 for var, trips in self.passes.items())
             body += when(is_last, each((Store(places[0], finished),)))
         pairs = zip(results, places, strict=True)
         return body + each(tuple(Store(result, cast(place, result.dtype)) for result, place in pairs))

@@ -1,7 +1,7 @@
 """Checking a kernel: test inputs, the reference result, and poisoned outputs that reveal missing writes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,29 +117,43 @@ def _disturbed(random: np.random.Generator, size: float, values: np.ndarray) -> 
     return np.where(values.astype(np.float32) == values, values, moved)
 
 
-def inputs_and_answers(workload: Workload) -> tuple[list[np.ndarray], list[Answer]]:
-    inputs = random_inputs(workload)
-    answers = answers_for(workload, inputs)
+def inputs_and_answers(
+    workload: Workload, given: Mapping[int, np.ndarray] | None = None
+) -> tuple[list[np.ndarray], list[Answer]]:
+    """`given` has the values of some inputs, by position."""
+
+    def drawn(positive: bool) -> list[np.ndarray]:
+        return [(given or {}).get(n, own) for n, own in enumerate(random_inputs(workload, positive))]
+
+    answers = answers_for(workload, inputs := drawn(False))
     if not all((answer.values < np.inf).all() for answer in answers if is_float(answer.values.dtype.name)):
         # Retry with positive inputs: NaN from a root or logarithm would hide mistakes. The -inf of a mask hides none.
         del inputs, answers
-        inputs = random_inputs(workload, positive=True)
-        answers = answers_for(workload, inputs)
+        answers = answers_for(workload, inputs := drawn(True))
     return inputs, answers
 
 
 class Bench:
-    """One workload's arrays on the device. `xp` is NumPy or CuPy."""
+    """One workload's arrays on the device. `xp` is NumPy or CuPy. `shared` are another's blocks, by position."""
 
-    def __init__(self, workload: Workload, inputs: Sequence[np.ndarray], answers: Sequence[Answer], xp: Any) -> None:
-        self._xp, self._workload = xp, workload
-        self._blocks = [self._block(buffer) for buffer in workload.inputs + workload.outputs]
+    def __init__(
+        self,
+        workload: Workload,
+        inputs: Sequence[np.ndarray],
+        answers: Sequence[Answer],
+        xp: Any,
+        shared: Mapping[int, Any] | None = None,
+    ) -> None:
+        self._xp, self._workload, shared = xp, workload, shared or {}
+        self.blocks = [
+            shared[n] if n in shared else self._block(b) for n, b in enumerate(workload.inputs + workload.outputs)
+        ]
         arrays = [
-            self._view(block, b) for block, b in zip(self._blocks, workload.inputs + workload.outputs, strict=True)
+            self._view(block, b) for block, b in zip(self.blocks, workload.inputs + workload.outputs, strict=True)
         ]
         for array, values in zip(arrays, inputs, strict=False):
             array[...] = xp.asarray(values.view(array.dtype))
-        self._originals = [block.copy() for block in self._blocks[: len(inputs)]]
+        self._originals = [own if n in shared else own.copy() for n, own in enumerate(self.blocks[: len(inputs)])]
         self._outputs = arrays[len(inputs) :]
         # Narrow results are compared on the host, which has their types.
         self._answers = [
@@ -148,7 +162,7 @@ class Bench:
         ]
         self._limits = [(scale_of(values), xp.asarray(slack) if np.ndim(slack) else slack) for values, slack in answers]
         self.addresses = [array.ctypes.data if xp is np else array.data.ptr for array in arrays]
-        self.nbytes = 2 * sum(block.nbytes for block in self._blocks)
+        self.nbytes = 2 * sum(block.nbytes for block in self.blocks)
 
     def _block(self, buffer: Buffer) -> Any:
         nbytes = buffer.nbytes + 2 * _GUARD_BYTES
@@ -162,24 +176,24 @@ class Bench:
         return block[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(buffer.shape)
 
     def poison(self) -> None:
-        for block in self._blocks[len(self._originals) :]:
+        for block in self.blocks[len(self._originals) :]:
             block.fill(_POISON)
         for output, position in self._workload.updates.items():
-            self._blocks[len(self._originals) + output][...] = self._originals[position]
+            self.blocks[len(self._originals) + output][...] = self._originals[position]
 
     def why_wrong(self) -> str | None:
         return self.why_inputs_changed() or self.why_outputs_wrong()
 
     def why_inputs_changed(self) -> str | None:
-        for buffer, block, original in zip(self._workload.inputs, self._blocks, self._originals, strict=False):
-            if not self._xp.array_equal(block, original):
+        for buffer, block, original in zip(self._workload.inputs, self.blocks, self._originals, strict=False):
+            if block is not original and not self._xp.array_equal(block, original):
                 return f"it changed its input {buffer.name}"
         return None
 
     def why_outputs_wrong(self) -> str | None:
         inputs = len(self._originals)
         for n, buffer in enumerate(self._workload.outputs):
-            block, output, answer = self._blocks[inputs + n], self._outputs[n], self._answers[n]
+            block, output, answer = self.blocks[inputs + n], self._outputs[n], self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
             if is_narrow(buffer.dtype):

@@ -86,7 +86,7 @@ def rough_mismatch(actual: np.ndarray, expected: np.ndarray, share: float) -> st
     a, b = actual.astype(np.float32), expected.astype(np.float32)
     scale = scale_of(b)
     is_ordinary = abs(b) <= 2 * scale
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         is_near = (a == b) | ((a != a) & (b != b)) | (abs(a - b) / abs(b) <= share)
         error, size = (float(np.square(own[is_ordinary] / scale, dtype=float).sum()) for own in (a - b, b))
     return None if error <= share**2 * size and (is_near | is_ordinary).all() else mismatch(actual, expected)

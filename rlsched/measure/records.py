@@ -84,7 +84,9 @@ def _loops(definition: dict[str, Any]) -> tuple[list[Any], list[int]]:
         for stage in definition["stages"]
     ]
     form = [definition["inputs"], definition["constants"], [(len(shape), len(over)) for shape, over in stages]]
-    return form, [extent for shape, over in stages for extent in shape + over]
+    extents = [extent for shape, over in stages for extent in shape + over]
+    # Ranges are alike whatever their ends, and unlike any fixed size.
+    return [*form, list(map(type, extents))], [extent for extent in extents if isinstance(extent, int)]
 
 
 @functools.cache

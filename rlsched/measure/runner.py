@@ -13,19 +13,19 @@ from rlsched import backends
 from rlsched.backends import cuda
 from rlsched.backends.artifact import Artifact
 from rlsched.errors import Error
+from rlsched.ir.ranges import Sample, large_checks
 from rlsched.ir.workload import Workload
-from rlsched.measure.check import Answer, Bench, answers_for, inputs_and_answers
+from rlsched.measure.benches import AllocateHook, Benches, Case, cases_of, usual_cases
 from rlsched.measure.locks import exclusive_use, one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
 from rlsched.measure.stalls import median
 from rlsched.measure.timers import CpuTimer, CudaTimer
 from rlsched.targets import CpuTarget, Target
 
-AllocateHook = Callable[[Workload], Sequence[np.ndarray]]
 EvaluateHook = Callable[[Callable[[], None]], Sequence[float]]
 CleanupHook = Callable[[], None]
 
-_REFERENCE_SECONDS = 1800
+_REFERENCE_SECONDS, _TOP_TIMEOUTS = 1800, 10
 _UNWANTED_SECONDS = 1  # How long to wait for a reference that is no longer needed. After that, a new worker is quicker.
 _ROUNDS, _BRIEF_ROUNDS = 5, 4
 # Training returns to the same workloads, so their arrays are kept up to this many bytes.
@@ -49,8 +49,8 @@ class RunService:
         cleanup: CleanupHook | None,
     ) -> None:
         self.target, self.allocate, self.evaluate, self.cleanup = target, allocate, evaluate, cleanup
-        self.benches: dict[str, Bench] = {}
-        self.data: tuple[list[np.ndarray], list[Answer]] | None = None
+        self.benches: dict[str, Benches] = {}
+        self.data: list[Case] | None = None
         self.xp: Any = np
         if isinstance(target, CpuTarget):
             self.timer: CpuTimer | CudaTimer = CpuTimer(target)
@@ -80,16 +80,8 @@ class RunService:
     def prepare(self, workload: Workload) -> None:
         """Compute the inputs and the reference on the host, which needs no lock on the device."""
         self.workload, self.data = workload, None
-        if workload.key in self.benches:
-            return
-        if not self.allocate:
-            self.data = inputs_and_answers(workload)
-            return
-        given, shapes = list(self.allocate(workload)), [buffer.shape for buffer in workload.inputs]
-        if (found := list(map(np.shape, given))) != shapes:
-            raise Error(f"the allocate hook gave arrays of shapes {found}; it must give {shapes}")
-        inputs = [np.asarray(x, buffer.dtype) for x, buffer in zip(given, workload.inputs, strict=True)]
-        self.data = inputs, answers_for(workload, inputs)
+        if workload.key not in self.benches:
+            self.data = usual_cases(workload, self.allocate)
 
     def place(self) -> None:
         """Put the prepared workload's arrays on the device."""
@@ -97,7 +89,7 @@ class RunService:
         if self.data:
             while sum(kept.nbytes for kept in self.benches.values()) > _KEPT_BYTES[self.target.kind]:
                 del self.benches[next(iter(self.benches))]
-            self.benches[key], self.data = Bench(self.workload, *self.data, self.xp), None
+            self.benches[key], self.data = Benches(self.workload, self.data, self.xp), None
             if self.xp is not np:
                 # Run the check once now: CuPy takes seconds to compile it, which must not count against a candidate.
                 self.benches[key].why_wrong()
@@ -114,15 +106,31 @@ class RunService:
     def _load(self, artifact: Artifact) -> Callable[[], None]:
         return self.first_run(backends.load(artifact, self.target))
 
-    def first_run(self, executable: backends.Executable) -> Callable[[], None]:
-        """Run a kernel once on poisoned memory, and return a function that runs it again."""
-        executable.poisons = True
-        executable.setup(self.bench.addresses)
-        executable.run(self.bench.addresses)
+    def first_run(self, executable: backends.Executable, bench: Benches | None = None) -> Callable[[], None]:
+        """Run a kernel on poisoned memory, once for each case. Returns a function that makes the calls to time."""
+        bench, executable.poisons = bench or self.bench, True
+        executable.setup(bench.calls[0])
+        for call in bench.calls:
+            executable.run(call)
         executable.poisons = False
-        if isinstance(executable, cuda.Executable):
-            return executable.for_timing(self.bench.addresses)
-        return functools.partial(executable.run, self.bench.addresses)
+        run = executable.for_timing() if isinstance(executable, cuda.Executable) else executable.run
+        if len(timed := bench.timed) == 1:
+            return functools.partial(run, timed[0])
+
+        def run_all() -> None:
+            for call in timed:
+                run(call)
+
+        return run_all
+
+    def _why_wrong_at_the_top(self, artifact: Artifact) -> str | None:
+        for sizes in large_checks(self.workload):
+            bench = Benches(self.workload, cases_of(self.workload, [Sample(sizes, 0)], self.allocate), self.xp)
+            bench.poison()
+            self.first_run(backends.load(artifact, self.target), bench)
+            if reason := bench.why_wrong():
+                return reason
+        return None
 
     def _time(self, run: Callable[[], None], cutoff: float) -> float:
         if not self.evaluate:
@@ -145,7 +153,7 @@ class RunService:
         try:
             self.bench.poison()
             run = self._load(artifact)
-            if reason := self.bench.why_wrong():
+            if reason := self.bench.why_wrong() or (cutoff is None and self._why_wrong_at_the_top(artifact)):
                 return Failure("wrong result", reason)
             return None if cutoff is None else self._time(run, cutoff)
         finally:
@@ -308,7 +316,9 @@ class Runner:
         """Announce exactly which kernels will be run next, so that a runner with several devices can start on them."""
 
     def check(self, artifact: Artifact, workload: Workload, target: Target) -> Failure | None:
-        return self._ask(workload, target, self.timeout, "measure", artifact, None, times=False)
+        """Of a range, this also checks the high end, and has to compute that reference."""
+        timeout = self.timeout * (_TOP_TIMEOUTS if workload.symbols else 1)
+        return self._ask(workload, target, timeout, "measure", artifact, None, times=False)
 
     def run(self, artifact: Artifact, workload: Workload, target: Target, cutoff: float = math.inf) -> float | Failure:
         """Seconds for one call, if the result is right. A kernel slower than `cutoff` is timed only roughly.

@@ -88,7 +88,8 @@ class Session:
         self.trials, self.found_by = self._kept.own, self._kept.found_by
         self.measured, self._is_reference_late = 0, False
         self._codes = {json.dumps(record.trace): record.code for record in self.trials.values()}
-        nbytes = sum(b.nbytes for b in (*workload.inputs, *(b for stage in workload.stages for b in stage.outputs)))
+        timed = workload.largest_timed
+        nbytes = sum(b.nbytes for b in (*timed.inputs, *(b for stage in timed.stages for b in stage.outputs)))
         # Batches are re-timed on a CPU only: GPU timings hardly drift, and a runner with hooks times in its own way.
         self._can_retime = target.kind == "cpu" and nbytes <= _RETIMING_BYTES and not any(self.runner.hooks)
         self._artifacts: dict[str, Artifact] = {}
@@ -255,9 +256,13 @@ class Session:
             if isinstance(built, Failure) or not self.target.runnable:
                 return built
             has_passed = any(record.code == built.digest for record in (*self.ranked(), *self.others()))
-            if has_passed and (time.monotonic() > deadline or not self._has_reference(deadline)):
+            if (
+                has_passed
+                and not self.workload.symbols
+                and (time.monotonic() > deadline or not self._has_reference(deadline))
+            ):
                 return built
-            if not self._has_reference(deadline):
+            if not (has_passed and self.workload.symbols) and not self._has_reference(deadline):
                 raise self.no_kernel()
             return self.runner.check(built, self.workload, self.target) or built
 
@@ -266,6 +271,14 @@ class Session:
 
         Other finders' best kernels are included. Well past the deadline, the best so far is returned without re-timing.
         """
+        while True:
+            record, schedule, artifact = self._fastest(count, deadline)
+            # A range's trials were checked at the timed sizes and below.
+            if not (failure := self.workload.symbols and self.runner.check(artifact, self.workload, self.target)):
+                return record, schedule, artifact
+            self._set_aside(record, failure)
+
+    def _fastest(self, count: int, deadline: float) -> tuple[Record, Schedule, Artifact]:
         with one_thread_at_a_time():
             stalled, fastest = self.stalled(), min(self.measured // 3, _MOST_RETIMED)
             if self._can_retime and (stalled or fastest > count):

@@ -24,9 +24,11 @@ from rlsched.ir.expr import (
     as_expr,
     call,
     cast,
+    is_size,
     terms_of,
 )
 from rlsched.ir.rewrite import loads, nodes, substituter
+from rlsched.ir.sizes import divided, length_of, most, size_of, varies
 from rlsched.ir.stage import make_axes
 from rlsched.ir.workload import MAX_RANK, GeneratedGraph, Overwritten, Workload, check_size
 
@@ -83,10 +85,15 @@ class View:
 
 def flatten(index: Index, shape: Sequence[int]) -> Expr:
     """The row-major position of an index."""
-    return affine([(part, math.prod(shape[dim + 1 :])) for dim, part in enumerate(index)])
+    return affine([(part * math.prod(shape[dim + 1 :]), 1) for dim, part in enumerate(index)])
 
 
 def unflatten(position: Expr, shape: Sequence[int]) -> list[Expr]:
+    if varies(*shape):
+        index = [position]
+        for size in reversed(shape[1:]):
+            index[:1] = divided(index[0], as_expr(size))
+        return index
     return [position // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
 
 
@@ -109,13 +116,14 @@ class Recipe(NamedTuple):
         return tuple(map(substituter(dict(zip(axes, [*index, *inner], strict=True))), self.values))
 
     def divisions(self) -> list[Call]:
-        return [node for node in nodes(self.values) if isinstance(node, Call) and node.op in ("floordiv", "mod")]
+        calls = [node for node in nodes(self.values) if isinstance(node, Call) and node.op in ("floordiv", "mod")]
+        return [own for own in calls if not is_size(own)]
 
     def split(self, axis: Var, factor: int) -> Recipe:
-        def divided(axes: Sequence[Var]) -> tuple[int, ...]:
-            return tuple(n for a in axes for n in ((a.extent // factor, factor) if a is axis else (a.extent,)))
+        def halved(axes: Sequence[Var]) -> tuple[int, ...]:
+            return tuple(n for a in axes for n in ((length_of(a) // factor, factor) if a is axis else (length_of(a),)))
 
-        shape, over = divided(make_axes(self.shape)), divided(make_axes(self.over, reduces=True))
+        shape, over = halved(make_axes(self.shape)), halved(make_axes(self.over, reduces=True))
         index = _regroup(make_axes(shape), shape, self.shape)
         inner = _regroup(make_axes(over, reduces=True), over, self.over)
         return Recipe(self.reducer, shape, over, self.at(index, inner))
@@ -131,12 +139,17 @@ class Write(NamedTuple):
 
 def _next_split(recipe: Recipe) -> tuple[Var, int] | None:
     for division in recipe.divisions():
-        divisor = division.args[1].lo
+        divisor = size_of(division.args[1])
         for atom, scale in terms_of(division.args[0])[0]:
-            factor = divisor // math.gcd(scale, divisor)
-            if isinstance(atom, Var) and 1 < factor < atom.extent and atom.extent % factor == 0:
+            factor = divisor // math.gcd(scale, *_coefficients(divisor))
+            if type(atom) is Var and factor not in (1, length := length_of(atom)) and length % factor == 0:
                 return atom, factor
     return None
+
+
+def _coefficients(size: int) -> list[int]:
+    terms, offset = terms_of(as_expr(size))
+    return [offset, *(factor for _, factor in terms)]
 
 
 def without_divisions(recipe: Recipe) -> Recipe:
@@ -233,11 +246,13 @@ class Builder:
         target = x[index]
         assert isinstance(target, Load)
         # An axis that is an index by itself keeps the writes apart. Those are sorted as they lie in memory.
-        alone = {terms[0][0] for part in index if len(terms := terms_of(part)[0]) == 1}
-        strides = dict(terms_of(target.buffer.offset(target.indices))[0])
+        alone = {
+            terms[0][0] for part in index if len(terms := [t for t in terms_of(part)[0] if not is_size(t[0])]) == 1
+        }
+        strides = dict(terms_of(target.buffer.largest_offset(target.indices))[0])
         free = sorted([axis for axis in axes if axis in alone], key=lambda axis: -abs(strides.get(axis, 0)))
         ordered = [axis for axis in axes if axis.extent > 1 and axis not in alone]
-        shape, over = ([axis.extent for axis in own] for own in (free, ordered))
+        shape, over = (list(map(length_of, own)) for own in (free, ordered))
         renamed: dict[Var, Expr] = dict.fromkeys(axes, ZERO)
         renamed.update(zip(free + ordered, make_axes(shape) + make_axes(over, reduces=True), strict=True))
         values = list(map(substituter(renamed), [element, as_expr(is_written), *target.indices]))
@@ -272,7 +287,7 @@ class Builder:
         return self._graph.workload(*stored, *updated, constants=constants, name=name)
 
     def _whole(self, buffer: Buffer) -> View:
-        return self.view(buffer.shape, lambda index: buffer[index])
+        return self.view(buffer.dims, lambda index: buffer[index])
 
     def add(self, recipe: Recipe) -> list[View]:
         return [self._whole(buffer).reshaped(recipe.shape) for buffer in self._emit(without_divisions(recipe))]
@@ -282,7 +297,7 @@ class Builder:
             self._unread.pop(load.buffer, None)
 
     def _emit(self, recipe: Recipe) -> tuple[Buffer, ...]:
-        check_size(0, math.prod(recipe.shape + recipe.over))
+        check_size(0, math.prod(map(most, recipe.shape + recipe.over)))
         self._note_reads(recipe.values)
         if recipe.reducer is None:
             buffers: tuple[Buffer, ...] = (self._graph.compute(recipe.shape, lambda *_: recipe.values[0]),)
@@ -299,9 +314,9 @@ class Builder:
         element = view.element
         if isinstance(element, Load):
             source = element.buffer
-            if source.shape == view.shape and element is self._whole(source).element:
+            if source.dims == view.shape and element is self._whole(source).element:
                 return source
-            if (recipe := self._unread.get(source)) and view.size <= source.size:
+            if (recipe := self._unread.get(source)) and most(view.size) <= source.size:
                 values = recipe.at(element.indices, make_axes(recipe.over, reduces=True))
                 moved = recipe._replace(shape=view.shape, values=values)
                 is_small = all(value.index_size <= LARGE_INDEX for value in values)

@@ -117,7 +117,7 @@ class _TransposedSide:
         self.phases = stride if gap == 1 and kernel % stride == 0 else 1
         self.spread, self.taps = stride // self.phases, kernel // self.phases
         self.padding, self.gap = padding, gap
-        self.rounded = -(-self.size // self.phases) * self.phases
+        self.rounded = (self.size + self.phases - 1) // self.phases * self.phases
         reach = gap * (self.taps - 1)
         self.first = padding // self.phases - reach
         self.padded = (self.rounded - 1 + padding) // self.phases - self.first + 1

@@ -7,6 +7,7 @@ from functools import partial
 from rlsched.errors import ZERO_DIVISOR, Error
 from rlsched.ir.dtypes import DTYPE_BYTES, is_float, wide
 from rlsched.ir.expr import Expr, Operand, call, cast, select
+from rlsched.ir.sizes import Size
 from rlsched.ops.builder import Index, View
 from rlsched.ops.shapes import broadcast_at, broadcast_shape
 
@@ -23,7 +24,7 @@ def common_dtype(*operands: Value) -> str:
     sized = {wide(x.dtype) for x in operands if isinstance(x, View) and x.rank}
     if dtype == "int64" and sized - {"bool"} == {"int32"}:
         return "int32"
-    return "int64" if dtype == "bool" and any(type(x) is int for x in operands) else dtype
+    return "int64" if dtype == "bool" and any(type(x) in (int, Size) for x in operands) else dtype
 
 
 def apply(formula: Callable[..., Operand], *operands: Value, dtype: str | None = None) -> View:
@@ -53,7 +54,7 @@ add, subtract, multiply = partial(binary, "add"), partial(binary, "sub"), partia
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> View:
     if rounding_mode is not None:
         return whole_division(rounding_mode, False, a, b)
-    if not isinstance(b, View) and 2**-100 < abs(b) < 2**100 and abs(math.frexp(b)[0]) == 0.5:
+    if not isinstance(b, View | Size) and 2**-100 < abs(b) < 2**100 and abs(math.frexp(b)[0]) == 0.5:
         return multiply(a, 1 / b)  # exact for a power of two
     return binary("div", a, b)
 

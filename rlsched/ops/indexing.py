@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from rlsched.errors import BAD_INDEX, Error
 from rlsched.ir.dtypes import is_float, wide
 from rlsched.ir.expr import TRUE, Expr, all_of, as_index, call, cast, lookup, select
+from rlsched.ir.sizes import most
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View, Write, flatten, unflatten
 from rlsched.ops.elementwise import Value, add, apply, convert, where
@@ -229,7 +230,7 @@ def search_sorted(rows: View, values: View, right: bool = False) -> View:
 
         return values.builder.compute(values.shape, element)
 
-    for power in reversed(range(length.bit_length())):
+    for power in reversed(range(most(length).bit_length())):
         count = advanced(count, 1 << power)
     return count
 

@@ -10,9 +10,11 @@ from rlsched.ops.builder import Builder, Index, Recipe, View, unflatten
 
 def strided(memory: View, shape: Sequence[int], strides: Sequence[int], offset: int) -> View:
     """As `Tensor.as_strided`, on the elements of `memory` in row-major order."""
-    return memory.reindexed(
-        shape, lambda index: unflatten(affine(list(zip(index, strides, strict=True))) + offset, memory.shape)
-    )
+    return memory.reindexed(shape, lambda index: unflatten(_position(index, strides) + offset, memory.shape))
+
+
+def _position(index: Index, strides: Sequence[int]) -> Expr:
+    return affine([(part * stride, 1) for part, stride in zip(index, strides, strict=True)])
 
 
 class MemoryOrderBuilder(Builder):
@@ -26,7 +28,7 @@ class MemoryOrderBuilder(Builder):
 
     def add(self, recipe: Recipe) -> list[View]:
         axes, reduce_axes = make_axes(recipe.shape), make_axes(recipe.over, reduces=True)
-        widest = max(loads(recipe.values), key=lambda load: len(load.vars), default=None)
+        widest = max(loads(recipe.values), key=lambda load: len(load.vars & {*axes, *reduce_axes}), default=None)
         order = _sorted(axes, widest) if self.order is None else self.order
         kept = [dim for dim in (order if len(order) == len(axes) else range(len(axes))) if recipe.shape[dim] > 1]
         inner = _sorted(reduce_axes, None if recipe.keeps_order else widest)
@@ -39,7 +41,7 @@ class MemoryOrderBuilder(Builder):
 
 def _sorted(axes: Sequence[Var], load: Load | None) -> list[int]:
     """The axes' positions, by falling stride in `load`. They stay as they are unless each has one."""
-    strides = dict(terms_of(load.buffer.offset(load.indices))[0]) if load is not None else {}
+    strides = dict(terms_of(load.buffer.largest_offset(load.indices))[0]) if load is not None else {}
     if any(axis.extent > 1 and axis not in strides for axis in axes):
         return list(range(len(axes)))
     return sorted(range(len(axes)), key=lambda dim: -abs(strides.get(axes[dim], 0)))

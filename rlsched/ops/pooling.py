@@ -7,6 +7,7 @@ from typing import Any
 from rlsched.errors import Error
 from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Expr, all_of, as_expr, call, select
+from rlsched.ir.sizes import varies
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View, flatten
 from rlsched.ops.convolutions import Sizes, per_dimension, window_counts
@@ -38,7 +39,7 @@ class _Windows:
             span = (self.kernel[dim] - 1) * self.gaps[dim] + 1
             if 2 * width > span:
                 raise Error(f"padding={padding} is more than half of the window; use less")
-            overhang = -(side + 2 * width - span) % step
+            overhang = -(side + 2 * width - span) % step if ceil_mode else 0
             if ceil_mode and width + overhang < span:  # the last window starts before the input ends
                 self.after[dim] += overhang
 
@@ -109,6 +110,12 @@ def average_pool(
     return x.builder.compute(total.shape, lambda index: total[index] / windows.area(index[-count:], count_padding))
 
 
+def _longest_window(side: int, count: int) -> int:
+    if varies(side):
+        return (side + count - 1) // count + (count > 1)
+    return max(-(-(i + 1) * side // count) - i * side // count for i in range(count))
+
+
 class _AdaptiveWindows:
     """Windows that divide each side into a given number of parts, as evenly as they can."""
 
@@ -116,7 +123,7 @@ class _AdaptiveWindows:
         self.count = len(counts)
         self.pairs = list(zip(_sides(x, self.count), per_dimension("output_size", counts, self.count), strict=True))
         self.shape = [*x.shape[: -self.count], *counts]
-        self.longest = [max(-(-(i + 1) * side // n) - i * side // n for i in range(n)) for side, n in self.pairs]
+        self.longest = [_longest_window(side, n) for side, n in self.pairs]
 
     def bounds(self, index: Index) -> list[tuple[Expr, Expr]]:
         places = zip(index[-self.count :], self.pairs, strict=True)

@@ -35,7 +35,7 @@ def contract(operands: Sequence[tuple[View, Labels]], result: Labels) -> View:
         return functools.reduce(operator.mul, factors(index, inner))
 
     builder, shape, over = operands[0][0].builder, [sizes[label] for label in result], [sizes[own] for own in summed]
-    if len(operands) == 2 and min(over, default=1) > 1:
+    if len(operands) == 2 and over and 1 not in over:
         sides = factors(make_axes(shape), make_axes(over, reduces=True))
         if total := quantised.product(builder, shape, over, sides):
             return total

@@ -11,6 +11,7 @@ from rlsched.errors import NOT_INT4
 from rlsched.ir.dtypes import holds, is_float, is_integer, is_narrow, wide
 from rlsched.ir.expr import Call, Expr, Load, Var, as_expr, call, cast, grouped, select
 from rlsched.ir.rewrite import loads, substitute
+from rlsched.ir.sizes import length_of, varies
 from rlsched.ir.stage import make_axes
 from rlsched.ops.builder import Builder, Recipe, View, without_divisions
 
@@ -74,6 +75,8 @@ def product(builder: Builder, shape: Sequence[int], over: Sequence[int], sides: 
     """The sum of the product of two sides, over the axes of `shape` and `over`. None if neither is quantised."""
     if builder.dtypes.isdisjoint(("int8", "uint8", "int16")):
         return None
+    if varies(*over):  # Its groups and its limit for int32 are planned from the length.
+        return None
     parsed = [_parsed(builder, side) or _Operand(side) for side in sides]
     if not any(own.is_quantised for own in parsed):
         return None
@@ -125,7 +128,7 @@ class _Product:
             total = self._stage(grouped(term, b.scale, offset), self.axes, over)
         total = _less(total, a.zero, lambda: self._sum(_times(_less(b.number, b.zero), b.scale), inner))
         value = _times(total, a.scale)
-        return self.builder.compute([axis.extent for axis in self.axes], lambda _: value)
+        return self.builder.compute(list(map(length_of, self.axes)), lambda _: value)
 
     def _in_nibbles(self) -> tuple[Expr, Expr, tuple[Var, ...]]:
         """The two sides and the sum's axes, with the numbers of `b` raised by 8 and packed two to a byte.
@@ -140,7 +143,7 @@ class _Product:
         if self.builder.checks_int4:
             assert isinstance(number, Load)
             whole = number.buffer
-            self.builder.fault(NOT_INT4, whole.shape, lambda index: (whole[index] < -8) | (whole[index] > 7))
+            self.builder.fault(NOT_INT4, whole.dims, lambda index: (whole[index] < -8) | (whole[index] > 7))
         return left, cast(select(half > 0, call("truncdiv", byte, 16), byte), "uint4"), (*outer, place, half)
 
     def _sum(self, value: Expr, over: Sequence[Var]) -> Expr:
@@ -149,7 +152,7 @@ class _Product:
 
     def _stage(self, value: Expr, axes: Sequence[Var], over: Sequence[Var] = ()) -> Expr:
         """An element of a new stage along `axes`, which sums `value` along `over` if there are any."""
-        shape, lengths = (tuple(axis.extent for axis in own) for own in (axes, over))
+        shape, lengths = (tuple(map(length_of, own)) for own in (axes, over))
         renamed = dict(zip([*axes, *over], make_axes(shape) + make_axes(lengths, reduces=True), strict=True))
         recipe = Recipe("sum" if over else None, shape, lengths, (substitute(value, renamed),), keeps_order=True)
         return self.builder.add(recipe)[0][axes]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from rlsched.errors import Error
 from rlsched.ir.dtypes import is_float, wide
 from rlsched.ir.expr import Expr, call, cast, select
+from rlsched.ir.sizes import varies
 from rlsched.ops.builder import Index, View, flatten
 from rlsched.ops.elementwise import add, apply, binary, convert, divide, multiply, power, subtract, unary
 from rlsched.ops.shapes import dimension
@@ -62,7 +63,7 @@ def arg_extreme(reducer: str, x: View, dims: Dims = None, keepdim: bool = False)
 
 
 def mean(x: View, dims: Dims = None, keepdim: bool = False) -> View:
-    return divide(reduce("sum", x, dims, keepdim), float(_count(x, dims)))
+    return divide(reduce("sum", x, dims, keepdim), _count(x, dims))
 
 
 def _sum_of_squares(x: View, dims: Dims, keepdim: bool) -> View:
@@ -72,7 +73,7 @@ def _sum_of_squares(x: View, dims: Dims, keepdim: bool) -> View:
 def variance(x: View, dims: Dims = None, correction: float = 1, keepdim: bool = False) -> View:
     """In two passes: the mean of squares minus the squared mean cancels badly in float32."""
     squares = _sum_of_squares(subtract(x, mean(x, dims, True)), dims, keepdim)
-    return divide(squares, float(max(_count(x, dims) - correction, 0)))
+    return divide(squares, max(_count(x, dims) - (int(correction) if correction % 1 == 0 else correction), 0))
 
 
 def vector_norm(x: View, order: float = 2, dims: Dims = None, keepdim: bool = False) -> View:
@@ -113,7 +114,8 @@ def logsumexp(x: View, dims: Dims, keepdim: bool = False) -> View:
 
 
 def _inverse_root(squares: View, count: int, eps: float) -> View:
-    return apply(lambda total: 1.0 / call("sqrt", total * (1 / count) + eps), squares)
+    share = 1.0 / cast(count, "float32") if varies(count) else 1 / count
+    return apply(lambda total: 1.0 / call("sqrt", total * share + eps), squares)
 
 
 def _standardized(x: View, dims: Dims, eps: float) -> View:

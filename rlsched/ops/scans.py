@@ -2,6 +2,7 @@
 
 from rlsched.ir.dtypes import wide
 from rlsched.ir.expr import Expr, call, select
+from rlsched.ir.sizes import most
 from rlsched.ir.stage import REDUCERS
 from rlsched.ops.builder import Index, View
 from rlsched.ops.elementwise import FLOAT_PAIRS, convert
@@ -21,14 +22,14 @@ def scan(reducer: str, x: View, dim: int) -> View:
     def element(index: Index, at: Expr, counts: Expr) -> Expr:
         return select(counts, x[replaced(index, dim, at)], nothing)
 
-    if length <= 2 * _RUN:
+    if most(length) <= 2 * _RUN:
         return builder.reduce(reducer, x.shape, [length], lambda index, k: element(index, k[0], k[0] <= index[dim]))
 
     def in_run(index: Index, k: Index) -> Expr:
         at = index[dim] * _RUN + k[0]
         return element(index, at, at < length)
 
-    runs = -(-length // _RUN)
+    runs = (length + _RUN - 1) // _RUN
     before = scan(reducer, builder.reduce(reducer, replaced(x.shape, dim, runs), [_RUN], in_run), dim)
     within = builder.reduce(
         reducer,
@@ -67,6 +68,6 @@ def log_sum_exp(x: View, dim: int) -> View:
 
         return x.builder.compute(x.shape, element)
 
-    for power in range((x.shape[dim] - 1).bit_length() if x.rank else 0):
+    for power in range((most(x.shape[dim]) - 1).bit_length() if x.rank else 0):
         x = doubled(x, 1 << power)
     return x

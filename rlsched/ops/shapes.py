@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from rlsched.errors import Error
-from rlsched.ir.expr import Expr, Load, all_of, call, cast, select
+from rlsched.ir.expr import Expr, Load, call, cast, select
+from rlsched.ir.sizes import least, most, varies, within
 from rlsched.ops.builder import Index, View, Write
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     if any(len(set(column) - {1}) > 1 for column in columns):
         listed = " and ".join(str(tuple(shape)) for shape in shapes)
         raise Error(f"the shapes {listed} do not broadcast; make their last sizes equal, or 1")
-    return tuple(map(max, columns))
+    return tuple(max(column, key=most) for column in columns)
 
 
 def broadcast_at(x: View, index: Index) -> Expr:
@@ -68,11 +69,19 @@ def squeeze(x: View, dims: Sequence[int]) -> View:
     return x.reshaped([size for dim, size in enumerate(x.shape) if size > 1 or dim not in chosen])
 
 
+def span_of(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+    """The first position of a slice, and its length."""
+    if not varies(size, start or 0, stop or 0):
+        return (kept := range(size)[start:stop:step]).start, len(kept)
+    ends = (0 if start is None else start, size if stop is None else stop)
+    first, end = (max(own + size, 0) if own < 0 else min(own, size) for own in ends)
+    return first, (end - first + step - 1) // step
+
+
 def sliced(x: View, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> View:
     dim = dimension(dim, x.rank)
-    kept = range(x.shape[dim])[start:stop:step]
-    shape = replaced(x.shape, dim, len(kept))
-    return x.reindexed(shape, lambda index: replaced(index, dim, index[dim] * kept.step + kept.start))
+    first, count = span_of(x.shape[dim], start, stop, step)
+    return x.reindexed(replaced(x.shape, dim, count), lambda index: replaced(index, dim, index[dim] * step + first))
 
 
 def with_slice(
@@ -82,24 +91,22 @@ def with_slice(
     if part.shape != (shape := sliced(x, dim, start, stop, step).shape):
         raise Error(f"a tensor of shape {part.shape} does not fit a slice of {shape}; make their shapes equal")
     dim = dimension(dim, x.rank)
-    kept = range(x.shape[dim])[start:stop:step]
+    first, count = span_of(x.shape[dim], start, stop, step)
 
-    if part.size * _SMALL_PART <= x.size:  # A run of such writes then shares one copy.
-        write = Write(
-            shape, "set", lambda index: (replaced(index, dim, index[dim] * step + kept.start), part[index], True)
-        )
+    if most(part.size) * _SMALL_PART <= most(x.size):  # A run of such writes then shares one copy.
+        write = Write(shape, "set", lambda index: (replaced(index, dim, index[dim] * step + first), part[index], True))
         return x.builder.scatter(x, write)
 
     def element(index: Index) -> Expr:
-        at = index[dim] - kept.start
-        inside = (at >= 0) & (at < len(kept) * step) & call("eq", at % step, 0)
+        at = index[dim] - first
+        inside = (at >= 0) & (at < count * step) & call("eq", at % step, 0)
         return select(inside, cast(part[replaced(index, dim, at // step)], x.dtype), x[index])
 
     return x.builder.compute(x.shape, element)
 
 
 def with_pick(x: View, part: View, dim: int, position: int) -> View:
-    position %= x.shape[dimension(dim, x.rank)]
+    position += x.shape[dimension(dim, x.rank)] if position < 0 else 0
     return with_slice(x, unsqueeze(part, dim), dim, position, position + 1)
 
 
@@ -122,9 +129,8 @@ def channel_shuffle(x: View, groups: int) -> View:
 
 
 def flip(x: View, dims: Sequence[int]) -> View:
-    for dim in dims:
-        x = sliced(x, dim, step=-1)
-    return x
+    chosen = {dimension(dim, x.rank) for dim in dims}
+    return x.reindexed(x.shape, lambda index: [x.shape[d] - 1 - i if d in chosen else i for d, i in enumerate(index)])
 
 
 def repeat(x: View, counts: Sequence[int]) -> View:
@@ -159,7 +165,7 @@ def roll(x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
 
 def read_padded(x: View, index: Index, fill: float = 0.0) -> Expr:
     """The element at `index`, or `fill` outside the shape."""
-    inside = all_of((part >= 0) & (part < size) for part, size in zip(index, x.shape, strict=True))
+    inside = within(index, x.shape)
     element = x[index]
     if fill == 0 and math.copysign(1, fill) > 0 and isinstance(element, Load) and element.mask is inside:
         return element
@@ -172,7 +178,7 @@ def pad(x: View, widths: Sequence[tuple[int, int]], fill: float = 0.0, mode: str
         return x
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
     kept = [size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape, widths, strict=True)]
-    if mode in ("constant", "circular") and min(kept) < (mode == "circular"):
+    if mode in ("constant", "circular") and min(map(least, kept)) < (mode == "circular"):
         raise Error(f"{mode} padding of {list(widths)} crops too much of the shape {x.shape}; crop less")
     if mode == "circular":
         # What is cropped does not wrap around.
@@ -181,7 +187,7 @@ def pad(x: View, widths: Sequence[tuple[int, int]], fill: float = 0.0, mode: str
         widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode != "constant":
         room = {"reflect": -1, "circular": 0, "replicate": math.inf}[mode]
-        if any(max(width) > size + room for size, width in zip(x.shape, widths, strict=True)):
+        if any(max(width) > least(size) + room for size, width in zip(x.shape, widths, strict=True)):
             raise Error(f"{mode} padding of {list(widths)} is too wide for the shape {x.shape}; use less")
 
     def wrapped(at: Expr, last: int) -> Expr:

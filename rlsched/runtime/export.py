@@ -3,7 +3,7 @@
 import itertools
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rlsched.backends.artifact import Artifact, Launch
@@ -12,6 +12,7 @@ from rlsched.backends.cpu.llvm import compile_module
 from rlsched.errors import Error
 from rlsched.files import check_overwrite, make_folder, starts_with, write_whole
 from rlsched.ir.buffer import Buffer
+from rlsched.ir.expr import Symbol
 from rlsched.ir.workload import Workload
 from rlsched.targets import CpuTarget, Target
 
@@ -70,6 +71,7 @@ class _Interface:
     def _signature(self, is_setup: bool, *more: str) -> str:
         inputs, outputs = (self.constants, ()) if is_setup else (self.workload.inputs, self.workload.outputs)
         arrays = [f"{'const ' * (b in inputs)}{_C_TYPES[b.dtype]} *{b.name}" for b in (*inputs, *outputs)]
+        arrays += [f"int64_t {symbol.name}" for symbol in self.workload.symbols if not is_setup]
         parameters = ", ".join([*arrays, f"{'const ' * (not is_setup)}void *packed", "void *scratch", *more])
         return f"{self.name}_{'pack' if is_setup else 'run'}({parameters})"
 
@@ -77,9 +79,14 @@ class _Interface:
         """The array that the generated code takes its arguments from."""
         buffers = self.workload.inputs + self.workload.outputs
         items = [f"(void *){b.name}" if not is_setup or b in self.constants else "0" for b in buffers]
+        items += ["0" if is_setup else f"(void *)(intptr_t){symbol.name}" for symbol in self.workload.symbols]
         for base, sizes in (("packed", self.artifact.folded), ("scratch", self.artifact.scratch)):
             items += [f"(char *){base} + {offset}" for offset in _offsets(sizes)[:-1]]
         return f"    void *at[] = {{{', '.join(items)}}};\n    (void)packed, (void)scratch;"
+
+    def _outside(self, is_setup: bool, action: Callable[[Symbol], str]) -> str:
+        symbols = () if is_setup else self.workload.symbols
+        return "".join(f"    if ({own.name} < {own.lo} || {own.name} > {own.hi}) {action(own)};\n" for own in symbols)
 
     def _header(self, needs: str, include: str, declarations: str) -> str:
         inputs, outputs = self.workload.inputs, self.workload.outputs
@@ -89,7 +96,7 @@ class _Interface:
 
         def described(buffer: Buffer) -> str:
             role = ", a constant" * (buffer in self.constants) + roles.get(buffer, "")
-            return f" *   {buffer.name}: {buffer.dtype}{list(buffer.shape)}{role}"
+            return f" *   {buffer.name}: {buffer.dtype}{list(buffer.dims)}{role}"
 
         name, macro = self.name, self.name.upper()
         usage = (
@@ -102,6 +109,7 @@ class _Interface:
             "/* A kernel from rlsched.",
             *(f" * {line}" for line in textwrap.wrap(usage, 110)),
             *map(described, self.workload.inputs + self.workload.outputs),
+            *(f" *   {own.name}: from {own.lo} to {own.hi}" for own in self.workload.symbols),
             f" */\n#ifndef {macro}_RLSCHED_H\n#define {macro}_RLSCHED_H\n\n#include <stdint.h>\n{include}",
             f"#define {macro}_PACKED_BYTES {max(ALIGNMENT, _offsets(self.artifact.folded)[-1])}",
             f"#define {macro}_SCRATCH_BYTES {max(ALIGNMENT, _offsets(self.artifact.scratch)[-1])}\n",
@@ -116,9 +124,13 @@ class _Interface:
         tests = " &&\n           ".join(f'__builtin_cpu_supports("{own}")' for own in needed) or "1"
         message = f"{name} was built for {target.llvm_cpu}, whose instructions this CPU lacks; export it for this one"
         refusal = f'    if (!{name}_supported()) fputs("{message}\\n", stderr), abort();'
+
+        def complaint(size: Symbol) -> str:
+            return f'fputs("{name} takes a {size.name} from {size.lo} to {size.hi}\\n", stderr), abort()'
+
         parts = [f"static inline int {name}_supported(void) {{\n    return {tests};\n}}"]
         for is_setup, entry in ((True, f"{self.name}_setup_frame"), (False, f"{self.name}_run_frame")):
-            body = f"{self._addresses(is_setup)}\n{refusal}\n    {entry}(at);"
+            body = f"{self._addresses(is_setup)}\n{refusal}\n{self._outside(is_setup, complaint)}    {entry}(at);"
             parts.append(f"void {entry}(void **);\nstatic inline void {self._signature(is_setup)} {{\n{body}\n}}")
         needs = (
             f"It was compiled for {target.llvm_cpu} ({target.isa}) and {target.threads} threads. "
@@ -140,6 +152,7 @@ class _Interface:
         for is_setup in (True, False):
             launches = "".join(_launch(own) for own in self.artifact.launches if own.is_setup == is_setup)
             body = f"{self._addresses(is_setup)}\n{launches}" if launches else ""
+            body = self._outside(is_setup, lambda _: "return cudaErrorInvalidValue") + body
             parts.append(f"{self._cuda_signature(is_setup)} {{\n{body}    return cudaSuccess;\n}}")
         return "\n\n".join(parts) + "\n"
 

@@ -16,6 +16,20 @@ from rlsched.runtime.arrays import TorchArrays, torch_allocator
 FastCall = Callable[..., Sequence[Any] | None]
 
 
+class BySize(dict[tuple[int, ...], FastCall]):
+    """The fast calls of a range, by the `lengths` of a call's arguments."""
+
+    def __init__(self, lengths: Callable[[Sequence[Any]], tuple[int, ...]]) -> None:
+        self._lengths = lengths
+
+    def __call__(self, *inputs: Any) -> Sequence[Any] | None:
+        try:
+            call = self[self._lengths(inputs)]
+        except (AttributeError, LookupError, TypeError):
+            return None
+        return call(*inputs)
+
+
 def fast_call(
     executable: Executable,
     arrays: TorchArrays,
@@ -24,6 +38,7 @@ def fast_call(
     constants: tuple[int, ...],
     unchanged: Mapping[int, Callable[[Any], bool]],
     is_current: Callable[[], bool] | None,
+    sizes: Sequence[int],
 ) -> FastCall:
     """It keeps the present folded buffers, which nothing writes to again, so that calls need no lock.
 
@@ -39,7 +54,7 @@ def fast_call(
     }
     if isinstance(executable, cpu.Executable):
         buffers, folded = executable.folded
-        pack = struct.Struct(f"{len(inputs) + len(arrays.makers) + len(folded) + 1}Q").pack
+        pack = struct.Struct(f"{len(inputs) + len(arrays.makers) + len(sizes) + len(folded) + 1}Q").pack
         names |= {"run": executable.entry, "scratch": executable.scratch, "pack": pack, "alive": (executable, buffers)}
         names |= {f"folded{n}": address for n, address in enumerate(folded)}
     elif isinstance(executable, cuda.Executable):
@@ -52,7 +67,8 @@ def fast_call(
     names |= {f"make{n}": make for n, make in enumerate(arrays.makers)}
     names |= {f"unchanged{n}": test for n, test in unchanged.items()}
     names |= {f"at{n}": arrays.address(inputs[n]) for n in unchanged}
-    counts = arity, len(inputs), len(arrays.makers), None if folded is None else len(folded)
+    names |= {f"size{n}": size for n, size in enumerate(sizes)}
+    counts = arity, len(inputs), len(arrays.makers), len(sizes), None if folded is None else len(folded)
     exec(_code(*counts, constants, tuple(unchanged), is_current is not None), names)
     return names.pop("call")
 
@@ -62,6 +78,7 @@ def _code(
     arity: int,
     inputs: int,
     outputs: int,
+    sizes: int,
     folded: int | None,
     constants: tuple[int, ...],
     watched: tuple[int, ...],
@@ -78,7 +95,7 @@ def _code(
         # data_ptr() is quicker, but would clear the mark by which another kernel watches a constant.
         address = f"address(x{n})" if n in constants else f"x{n}.data_ptr()"
         tests.append(f"unchanged{n}(x{n})" if n in watched else f"(at{n} := {address})")
-    frame = each("at{n}, ", inputs) + each("(y{n} := make{n}()).data_ptr(), ", outputs)
+    frame = each("at{n}, ", inputs) + each("(y{n} := make{n}()).data_ptr(), ", outputs) + each("size{n}, ", sizes)
     if folded is None:
         tests += [f"not ({each('at{n} | ', inputs)}0) % {cuda.ALIGNMENT}"]
         tests += ["current_device() == device", "not is_capturing()"]

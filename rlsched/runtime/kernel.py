@@ -20,8 +20,9 @@ from rlsched.files import write_versioned
 from rlsched.frontend.structure import pack, raise_faults, result_and_flags
 from rlsched.runtime import export, forks
 from rlsched.runtime.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
-from rlsched.runtime.fast_call import FastCall, fast_call
+from rlsched.runtime.fast_call import BySize, FastCall, fast_call
 from rlsched.runtime.registry import KERNELS, register
+from rlsched.runtime.signature import Signature
 from rlsched.runtime.weights import Stamp, byte_range, stamp
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 FORMAT = "rlsched kernel"
 FORMAT_VERSION = 2
+_MOST_SHAPES = 4096  # of a range, that a call is kept ready for
 _NO_MEMORY = (
     "an input has no memory of its own, as under vmap, jvp, torch.export or a wrapper subclass; give plain tensors"
 )
@@ -39,8 +41,9 @@ _NO_MEMORY = (
 class Kernel:
     """Call it as the function that was tuned, with torch tensors, NumPy arrays or CuPy arrays. It is for inference.
 
-    `latency` is the seconds of one call from a fresh timing, or None if it was never timed. `schedule` prints as its
-    loop nest, `source` is its LLVM IR or CUDA C++, and `report` says how it was found.
+    `latency` is the seconds of one call from a fresh timing, or None if it was never timed. Of a range, it is the mean
+    of the timed calls. `schedule` prints as its loop nest, `source` is its LLVM IR or CUDA C++, and `report` says how
+    it was found.
     """
 
     def __init__(
@@ -64,8 +67,9 @@ class Kernel:
         self.target, self._artifact, self._structure, self._bound = target, artifact, structure, tuple(bound)
         self._result, self._flags = result_and_flags(structure)
         self._executable: backends.Executable | None = None
-        self._kinds: dict[type, tuple[Arrays, Arrays]] = {}
-        self._adopted: dict[Arrays, tuple[Any, ...]] = {}
+        self._kinds: dict[tuple[type, tuple[int, ...]], tuple[Arrays, Arrays]] = {}
+        self._adopted: dict[type, tuple[Any, ...]] = {}
+        self._signature = Signature(schedule.workload)
         self._arity, self._promised = len(schedule.workload.inputs) - len(self._bound), sorted(promised)
         self._on_gpu, self._updates = target.kind == "cuda", schedule.workload.updates
         self._watched = schedule.workload.constants if artifact.folded else ()
@@ -104,19 +108,20 @@ class Kernel:
         forks.follow_torch()
         bound = self._follow()
         example = given[0] if given else bound[0] if bound else np.empty(0)
-        arrays, captured = self._kinds.get(type(example)) or self._first_call(example)
         inputs = given + bound
+        sizes = self._signature.sizes(inputs)
+        arrays, captured = self._kinds.get((type(example), sizes)) or self._first_call(example, sizes)
         dense = [arrays.dense(position, value) for position, value in enumerate(given)]
-        adopted = self._adopted.get(arrays) or tuple(map(captured.adopt, bound))
+        adopted = self._adopted.get(type(arrays)) or tuple(map(captured.adopt, bound))
         dense += [captured.dense(position, value) for position, value in enumerate(adopted, self._arity)]
         kinds = [arrays] * len(given) + [captured] * len(bound)
         if not self._updates:
-            return self._run(arrays, kinds, inputs, dense, arrays.empty(), bound)
+            return self._run(arrays, kinds, inputs, dense, arrays.empty(), bound, sizes)
         originals = (*given, *adopted)
         _refuse_overlaps(self._updates.values(), originals)
         for position in self._updates.values():
             kinds[position].before_write(position, originals[position])
-        outputs = self._run(arrays, kinds, inputs, dense, arrays.empty(self._updates), bound)
+        outputs = self._run(arrays, kinds, inputs, dense, arrays.empty(self._updates), bound, sizes)
         for output, position in self._updates.items():
             if dense[position] is not originals[position]:
                 originals[position][...] = dense[position]
@@ -124,13 +129,20 @@ class Kernel:
         return outputs
 
     def _run(
-        self, arrays: Arrays, kinds: list[Arrays], inputs: Any, dense: list[Any], outputs: list[Any], bound: Any
+        self,
+        arrays: Arrays,
+        kinds: list[Arrays],
+        inputs: Any,
+        dense: list[Any],
+        outputs: list[Any],
+        bound: Any,
+        sizes: tuple[int, ...],
     ) -> list[Any]:
         """`inputs` end with `bound`. `dense` has them as the kernel takes them, and `kinds` how each is handled."""
         kinds = kinds + [kinds[self._updates[n]] if n in self._updates else arrays for n in range(len(outputs))]
         for output, position in self._updates.items():
             outputs[output] = dense[position]
-        addresses, executable = _addresses(kinds, dense + outputs), self._executable
+        addresses, executable = [*_addresses(kinds, dense + outputs), *sizes], self._executable
         assert executable is not None
         with contextlib.ExitStack() as stack:
             if self._on_gpu:
@@ -142,7 +154,7 @@ class Kernel:
                 stack.enter_context(self._lock)
                 if not (self._stamps and all(own.holds(inputs[n]) for n, own in self._stamps.items())):
                     stamps = self._stamp(inputs)
-                    addresses = _addresses(kinds, dense + outputs)  # Stamping may move a weight.
+                    addresses = [*_addresses(kinds, dense + outputs), *sizes]  # Stamping may move a weight.
                     if isinstance(executable, cuda.Executable) and not all(own.is_free for own in stamps.values()):
                         executable.run_unfolded(addresses)
                         return outputs
@@ -151,7 +163,7 @@ class Kernel:
             executable.run(addresses)
             is_plain = all(map(operator.is_, dense[: self._arity], inputs))
             if is_plain and not self._updates and isinstance(arrays, TorchArrays):
-                self._make_fast_call(executable, arrays, dense, bound)
+                self._make_fast_call(executable, arrays, dense, bound, sizes)
         return outputs
 
     def _stamp(self, inputs: Sequence[Any]) -> dict[int, Stamp]:
@@ -164,26 +176,42 @@ class Kernel:
         return position >= self._arity and isinstance(self._bound[position - self._arity], np.ndarray)
 
     def _make_fast_call(
-        self, executable: backends.Executable, arrays: TorchArrays, dense: Sequence[Any], bound: tuple[Any, ...]
+        self,
+        executable: backends.Executable,
+        arrays: TorchArrays,
+        dense: Sequence[Any],
+        bound: tuple[Any, ...],
+        sizes: tuple[int, ...],
     ) -> None:
         with self._lock:
-            if bound is self._bound and all(map(operator.is_, dense[self._arity :], self._adopted.get(arrays, bound))):
+            if bound is self._bound and all(
+                map(operator.is_, dense[self._arity :], self._adopted.get(type(arrays), bound))
+            ):
                 tests = {n: own.holds for n, own in self._stamps.items() if not self._owns(n)}
                 is_current = self._source.is_current if self._source else None
                 constants = self.schedule.workload.constants
-                self._fast_call = fast_call(executable, arrays, dense, self._arity, constants, tests, is_current)
+                call = fast_call(executable, arrays, dense, self._arity, constants, tests, is_current, sizes)
+                if not sizes:
+                    self._fast_call = call
+                    return
+                if not isinstance(self._fast_call, BySize) or len(self._fast_call) >= _MOST_SHAPES:
+                    self._fast_call = BySize(self._signature.lengths)
+                self._fast_call[self._signature.lengths(dense)] = call
 
-    def _first_call(self, example: Any) -> tuple[Arrays, Arrays]:
+    def _first_call(self, example: Any, sizes: tuple[int, ...]) -> tuple[Arrays, Arrays]:
         """How the arguments are handled, and how the captured tensors are."""
         with self._lock:
             self._executable = self._executable or backends.load(self._artifact, self.target)
-        workload = self.schedule.workload
-        arrays = captured = arrays_for(example, workload.inputs, workload.outputs, self.target)
+        inputs, outputs = self._signature.buffers(sizes)
+        arrays = captured = arrays_for(example, inputs, outputs, self.target)
         if all(isinstance(value, np.ndarray) for value in self._bound):
-            self._adopted[arrays] = tuple(map(arrays.adopt, self._bound))
+            if type(arrays) not in self._adopted:
+                self._adopted[type(arrays)] = tuple(map(arrays.adopt, self._bound))
         elif isinstance(arrays, NumpyArrays):  # A NumPy view of a weight would hide writes to it.
-            captured = TorchArrays(workload.inputs, (), self.target, is_detached=True)
-        self._kinds[type(example)] = arrays, captured
+            captured = TorchArrays(inputs, (), self.target, is_detached=True)
+        if len(self._kinds) >= _MOST_SHAPES:
+            self._kinds = {}
+        self._kinds[type(example), sizes] = arrays, captured
         return arrays, captured
 
     def _follow(self) -> tuple[Any, ...]:

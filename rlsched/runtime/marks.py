@@ -140,7 +140,8 @@ def _test(tensor: Tensor) -> Callable[[Tensor], bool]:
 
     def is_unchanged(other: Tensor) -> bool:
         return (
-            _is_marked(other)
+            isinstance(other, torch.Tensor)
+            and _is_marked(other)
             and getattr(other.untyped_storage(), _TOKEN, None) == token
             and other.storage_offset() == offset
             and other.stride() == strides

@@ -19,7 +19,7 @@ from rlsched.frontend.internals import GLOBAL_HOOKS
 from rlsched.frontend.reachable import CONTAINERS, Variables, names_in, reachable
 from rlsched.ir.rewrite import nodes
 from rlsched.ir.workload import Workload
-from rlsched.workloads.tracing import trace
+from rlsched.workloads.tracing import trace_at
 
 Strides = Sequence[Sequence[int]]
 
@@ -206,7 +206,9 @@ class SourceFunction:
 
 def _trace(function: Any, workload: Workload, structure: Any, strides: Strides) -> tuple[torch.Tensor, ...]:
     examples = [
-        torch.empty_strided(buffer.shape, own, dtype=getattr(torch, buffer.dtype), device="cpu")
+        torch.empty_strided(
+            *(([1], [1]) if buffer.varies else (buffer.shape, own)), dtype=getattr(torch, buffer.dtype), device="cpu"
+        )
         for buffer, own in zip(workload.inputs, strides, strict=False)
     ]
     # The values of a constant of int8 decide whether it is packed in four bits.
@@ -214,7 +216,8 @@ def _trace(function: Any, workload: Workload, structure: Any, strides: Strides) 
     for buffer, example in zip(workload.inputs, examples, strict=False):
         if buffer.dtype == "int8":
             example.fill_(1 if any(buffer in stage.inputs and not stage.reducer for stage in packing) else 127)
-    traced = trace(function, examples, [n for n in workload.constants if n < len(examples)])
+    constants, shapes = [n for n in workload.constants if n < len(examples)], [own.dims for own in workload.inputs]
+    traced = trace_at(function, examples, constants, shapes[: len(examples)])
     if (traced.workload, traced.structure) != (workload, structure):
         raise Error("it now computes something else")
     return traced.bound

@@ -6,6 +6,7 @@ import torch
 
 from rlsched.errors import Error
 from rlsched.frontend.internals import has_tangents
+from rlsched.ir.sizes import shape_at
 from rlsched.runtime.registry import KERNELS
 
 _LIBRARY = torch.library.Library("rlsched", "DEF")
@@ -17,9 +18,10 @@ def _run(inputs: Sequence[torch.Tensor], handle: str) -> list[torch.Tensor]:
 
 
 def _shapes(inputs: Sequence[torch.Tensor], handle: str) -> list[torch.Tensor]:
-    return [
-        inputs[0].new_empty(b.shape, dtype=getattr(torch, b.dtype)) for b in KERNELS[handle].schedule.workload.outputs
-    ]
+    kernel = KERNELS[handle]
+    workload, values = kernel.schedule.workload, kernel._signature.sizes(inputs)
+    sizes = dict(zip(workload.symbols, values, strict=True))
+    return [inputs[0].new_empty(shape_at(b.dims, sizes), dtype=getattr(torch, b.dtype)) for b in workload.outputs]
 
 
 _LIBRARY.impl("kernel", _run, "CompositeExplicitAutograd")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_narrow
-from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Var, affine, const, terms_of
+from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Symbol, Var, affine, const, terms_of
 from rlsched.ir.rewrite import loads, nodes, substitute
 from rlsched.ir.stage import Stage
 
@@ -48,6 +48,7 @@ class Pattern(NamedTuple):
 
 
 def _steps(index: Expr, axes: tuple[Var, ...]) -> tuple[tuple[str, int], ...]:
+    index = substitute(index, {var: const(var.hi) for var in index.vars if isinstance(var, Symbol)})
     factors = dict(terms_of(index)[0])
     if all(isinstance(atom, Var) for atom in factors):
         return tuple((axis.name, factors[axis]) for axis in axes if axis in factors)
@@ -61,7 +62,7 @@ def _steps(index: Expr, axes: tuple[Var, ...]) -> tuple[tuple[str, int], ...]:
 
 
 def _access(load: Load, axes: tuple[Var, ...]) -> Access:
-    strides = dict(_steps(load.buffer.offset(load.indices), axes))
+    strides = dict(_steps(load.buffer.largest_offset(load.indices), axes))
     return Access(load.buffer, tuple(_steps(index, axes) for index in load.indices), strides, load.mask is not TRUE)
 
 

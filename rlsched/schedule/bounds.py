@@ -78,7 +78,7 @@ def _compose(index: Expr, known: dict[Var, Reach]) -> Reach | None:
     factors: dict[str, int] = {}
     lo = hi = offset
     for atom, scale in terms:
-        inner = known[atom] if isinstance(atom, Var) else Reach((), atom.lo, atom.hi)
+        inner = known[atom] if type(atom) is Var else Reach((), atom.lo, atom.hi)
         lo += scale * (inner.lo if scale > 0 else inner.hi)
         hi += scale * (inner.hi if scale > 0 else inner.lo)
         for axis, factor in inner.factors:

@@ -7,6 +7,7 @@ from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import DTYPES, holds
 from rlsched.ir.expr import Call, Expr, cast, const, narrowest
 from rlsched.ir.rewrite import loads, substitute
+from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.stages import fresh_name, with_stages
 from rlsched.schedule.state import Dataflow, Schedule
@@ -59,8 +60,8 @@ def cache_operand(schedule: Schedule, stage: str, buffer: str, dtype: str) -> Sc
 @functools.lru_cache(maxsize=1024)
 def _cached(flow: Dataflow, stage: Stage, side: Expr, other: Expr, name: str, dtype: str) -> Dataflow:
     used = [axis for axis in stage.all_axes if axis in side.vars]
-    operand = Buffer.dense(name, [axis.extent for axis in used], dtype)
-    axes = make_axes(operand.shape)
+    operand = Buffer.dense(name, list(map(length_of, used)), dtype)
+    axes = make_axes(operand.dims)
     maker = Stage.elementwise(operand, axes, cast(substitute(side, dict(zip(used, axes, strict=True))), dtype))
     value = other * cast(operand[used], side.dtype)
     product = Stage(stage.outputs, stage.axes, (value,), stage.reduce_axes, stage.reducer, stage.epilogue)

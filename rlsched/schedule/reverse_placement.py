@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rlsched.errors import ScheduleError
 from rlsched.ir.buffer import LOCAL, SHARED
+from rlsched.ir.sizes import length_of
 from rlsched.schedule.bounds import reach, region_sizes, spans
 from rlsched.schedule.decomposition import INIT, is_bound
 from rlsched.schedule.placement import MAX_LOOPS_AROUND, TOO_DEEP, TOO_FAR, is_too_far
@@ -59,7 +60,9 @@ def moved_nests(schedule: Schedule, nest: Nest, source: Nest, depth: int) -> lis
             continue
         if min(strides) < tile.get(axis.name, 1):
             return f"its tile has gaps along {axis.name}; reorder that axis's loops from the coarsest to the finest"
-        free = [own.name for own in consumer.axes if own.extent == axis.extent and own.name not in axes.values()]
+        free = [
+            own.name for own in consumer.axes if length_of(own) == length_of(axis) and own.name not in axes.values()
+        ]
         if (own := next((own for own in free if read == (((own, 1),), 0, 0)), None)) is None:
             return f"it does not read {name} element for element along {axis.name}; use compute_at"
         axes[axis.name] = own

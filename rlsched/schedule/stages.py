@@ -8,6 +8,7 @@ from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import DTYPES, holds
 from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Call, Expr, Hole, Load, Var, cast, const, select
 from rlsched.ir.rewrite import fill, masked, rewrite, rewrite_loads, substitute
+from rlsched.ir.sizes import axis_of, length_of
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.placement import transform_layout, why_too_large
 from rlsched.schedule.state import Dataflow, Nest, Schedule, plain_nest
@@ -74,8 +75,8 @@ def copy_name(schedule: Schedule, buffer: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _cache_read(flow: Dataflow, reader: Stage, source: Buffer, dtype: str) -> tuple[Dataflow, str]:
-    copy = Buffer.dense(fresh_name(flow, f"{source.name}_copy"), source.shape, dtype)
-    axes, exact = make_axes(source.shape), dict[Expr, Load]()  # values that equal an element of the copy
+    copy = Buffer.dense(fresh_name(flow, f"{source.name}_copy"), source.dims, dtype)
+    axes, exact = make_axes(source.dims), dict[Expr, Load]()  # values that equal an element of the copy
 
     def redirect(node: Expr) -> Expr:
         if isinstance(node, Load) and node.buffer is source:
@@ -112,7 +113,7 @@ def cache_write(schedule: Schedule, stage: str) -> Schedule:
 @functools.lru_cache(maxsize=4096)
 def _cache_write(flow: Dataflow, stage: Stage) -> tuple[Dataflow, Stage]:
     (output,) = stage.outputs
-    local = Buffer.dense(fresh_name(flow, f"{stage.name}_local"), output.shape, stage.values[0].dtype)
+    local = Buffer.dense(fresh_name(flow, f"{stage.name}_local"), output.dims, stage.values[0].dtype)
     work = Stage((local,), stage.axes, stage.values, stage.reduce_axes, stage.reducer, None)
     value = local[stage.axes] if stage.epilogue is None else fill(stage.epilogue, [local[stage.axes]])
     copy = Stage.elementwise(output, stage.axes, cast(value, output.dtype))
@@ -168,7 +169,8 @@ def _read_at(consumer: Stage, producer: Stage) -> list[Expr] | None:
         return None
     indices, own = [index for index in reads[0].indices if index is not ZERO], _long_axes(consumer)
     is_permutation = len(indices) == len(own) and set(indices) == set(own)
-    return indices if is_permutation and [x.hi for x in indices] == [x.hi for x in _long_axes(producer)] else None
+    lengths = [length_of(index) for index in indices if isinstance(index, Var)]
+    return indices if is_permutation and lengths == list(map(length_of, _long_axes(producer))) else None
 
 
 def reads_in_order(consumer: Stage, producer: Stage) -> bool:
@@ -248,12 +250,12 @@ def rfactor(schedule: Schedule, stage: str, axis: str, parts: int) -> Schedule:
 def _rfactor(flow: Dataflow, stage: Stage, position: int, parts: int) -> tuple[Dataflow, Stage]:
     assert stage.reducer is not None
     old = stage.reduce_axes[position]
-    run = Var(old.name, -(-old.extent // parts))
-    shape = (parts, *stage.outputs[0].shape)
+    run = axis_of(old.name, (length_of(old) + parts - 1) // parts)
+    shape = (parts, *stage.outputs[0].dims)
     part, *axes = make_axes(shape)
-    index = part * run.extent + run
+    index = part * length_of(run) + run
     renamed = {**dict(zip(stage.axes, axes, strict=True)), old: index}
-    inside = index < old.extent
+    inside = index < length_of(old)
     values = tuple(
         select(inside, masked(substitute(value, renamed), inside), identity)
         for value, identity in zip(stage.values, stage.reducer.identity, strict=True)

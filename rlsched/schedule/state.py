@@ -147,7 +147,7 @@ def _constant_stages(
 ) -> frozenset[str]:
     fixed = {inputs[position] for position in constants}
     for stage in flow.stages:
-        if fixed.issuperset(stage.inputs) and stored.isdisjoint(stage.outputs):
+        if fixed.issuperset(stage.inputs) and stored.isdisjoint(stage.outputs) and not stage.symbols:
             fixed.update(stage.outputs)
     return frozenset(stage.name for stage in flow.stages if stage.outputs[0] in fixed)
 

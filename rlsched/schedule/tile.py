@@ -46,7 +46,11 @@ def group_cut(nest: Nest) -> int | None:
     """The position from which the loops run through exactly one group of a sum, whose terms can be added first."""
     group, loops = {axis.name: axis.extent for axis in nest.stage.group}, nest.loops
     inside = [position for position, loop in enumerate(loops) if loop.axis in group]
-    if not inside or math.prod([loops[n].extent for n in inside]) != (size := math.prod(group.values())):
+    if (
+        not inside
+        or any(axis.limit is not None for axis in nest.stage.group)
+        or math.prod([loops[n].extent for n in inside]) != (size := math.prod(group.values()))
+    ):
         return None
     run, tile = tile_cuts(nest)
     cut = min(inside[0], tile)
@@ -75,7 +79,9 @@ def vector_width(extent: int, lanes: int) -> int:
 
 def storage_of(nest: Nest, output: Buffer) -> Buffer:
     """The buffer that holds one region of an intermediate."""
-    return output if nest.stage.into else _storage(output, nest.sizes, nest.scope, nest.packing, nest.padding)
+    if nest.stage.into or (output.varies and nest.host is None and not (nest.packing or nest.padding)):
+        return output
+    return _storage(output, nest.sizes, nest.scope, nest.packing, nest.padding)
 
 
 @functools.lru_cache(maxsize=4096)

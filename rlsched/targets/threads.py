@@ -13,6 +13,8 @@ from pathlib import Path
 from rlsched.errors import Error
 
 SYSFS = Path("/sys/devices/system/cpu")
+# Below this many points, waking the other threads usually costs more than they give.
+WORTH_THREADS = 1 << 16
 _BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _LIMITS = ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "MKL_NUM_THREADS")  # PyTorch follows the last one too.
 

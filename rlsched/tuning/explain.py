@@ -63,7 +63,10 @@ def describe_moves(tuned: Kernel, guide: Guide) -> list[str]:
 
 def describe_roofline(tuned: Kernel) -> str | None:
     """The stored time against this CPU's limits, which are measured now."""
-    if not (tuned.latency and isinstance(tuned.target, CpuTarget) and tuned.target.runnable):
+    if (
+        not (tuned.latency and isinstance(tuned.target, CpuTarget) and tuned.target.runnable)
+        or tuned.schedule.workload.symbols
+    ):
         return None
     workload = tuned.schedule.workload
     flops = sum(2 * stage.points for stage in workload.stages if pattern(stage).reused)

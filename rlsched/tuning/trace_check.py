@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +20,20 @@ from rlsched.frontend.structure import describe
 from rlsched.frontend.tape import is_plain
 from rlsched.frontend.tracer import KEEPS_STATE
 from rlsched.ir.dtypes import is_float
+from rlsched.ir.expr import Symbol
+from rlsched.ir.ranges import buffer_at, small_checks
 from rlsched.ir.reference import evaluate
+from rlsched.ir.workload import Workload
 from rlsched.measure.comparison import rough_mismatch, rough_share
 from rlsched.runtime.kernel import Kernel
+from rlsched.runtime.signature import Signature
 from rlsched.workloads.tracing import Traced
 
 Tensors = Sequence[torch.Tensor]
 
 # A function that changed its state is called again: the second call may read that state, and the third accumulate it.
 _MOST_CALLS = 3
+_MOST_ONES = 3  # sizes of a range that are 1 together, other than all
 
 
 class _Result(NamedTuple):
@@ -46,7 +53,43 @@ class _Result(NamedTuple):
 
 
 def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kernel: Kernel) -> None:
-    """Raises unless the kernel gives what `fn` does. The function runs on copies, and its state is put back."""
+    """Raises unless the kernel gives what `fn` does. The function runs on copies, and its state is put back.
+
+    Of a range, small sizes are compared too: PyTorch traces as if no size were 1.
+    """
+    workload = traced.workload
+    given = dict(zip(workload.symbols, Signature(workload).sizes([*examples, *traced.bound]), strict=True))
+    _check_at(fn, replace(traced, workload=workload.at(given)), examples, kernel, "the example inputs")
+    for sizes in _ones_and_primes(workload):
+        shapes = [buffer_at(buffer, sizes).shape for buffer in workload.inputs]
+        resized = list(map(_resized, examples, shapes))
+        where = f"inputs of shape {', '.join(map(str, shapes[: len(examples)]))}"
+        _check_at(fn, replace(traced, workload=workload.at(sizes)), resized, kernel, where, True)
+
+
+def _ones_and_primes(workload: Workload) -> list[dict[Symbol, int]]:
+    """Small sizes, with each choice of those that may be 1 at 1."""
+    if not workload.symbols:
+        return []
+    low, odd = small_checks(workload)
+    ones = [own for own in workload.symbols if own.lo == 1]
+    chosen = (own for count in range(min(len(ones), _MOST_ONES) + 1) for own in itertools.combinations(ones, count))
+    return [low, *(sizes for own in chosen if (sizes := odd | dict.fromkeys(own, 1)) != low)]
+
+
+def _resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Its elements are cut off or repeated."""
+    if example.shape == shape:
+        return example
+    for dim, size in enumerate(shape):
+        example = example.detach().index_select(dim, torch.arange(size, device=example.device) % example.shape[dim])
+    return example
+
+
+def _check_at(
+    fn: Callable[..., Any], traced: Traced, examples: Tensors, kernel: Kernel, where: str, may_fail: bool = False
+) -> None:
+    """If it `may_fail`, PyTorch may refuse the inputs, as when indices point past a tensor that has shrunk."""
     name, stages = traced.workload.name, traced.workload.stages
     floats = [own for stage in stages if any(is_float(b.dtype) for b in stage.inputs) for own in stage.outputs]
     narrow = [own for own in traced.workload.inputs if is_float(own.dtype)]
@@ -58,21 +101,21 @@ def check_trace(fn: Callable[..., Any], traced: Traced, examples: Tensors, kerne
         return _Result.of(traced.pack(outputs), [outputs[n] for n in traced.workload.updates])
 
     with torch.no_grad(), full_precision():
-        for number, (inputs, theirs) in enumerate(_calls(fn, traced, examples, in_float64=False)):
+        for number, (inputs, theirs) in enumerate(_calls(fn, traced, examples, False, may_fail)):
             # A kernel that writes in place would change the user's tensors.
             is_run = kernel.target.runnable and not traced.workload.updates
             ours = _Result.of(kernel(*inputs)) if is_run else reference(inputs)
             wrong = _why_unlike(ours, theirs, traced)
             if not wrong and (wrong := _why_wrong(ours, theirs, share)) and torch.get_default_dtype() == torch.float32:
                 # Rounding alone can do that, at a tie or where terms cancel. In float64 it cannot.
-                for _, exact in _calls(fn, traced, examples, in_float64=True)[number : number + 1]:
+                for _, exact in _calls(fn, traced, examples, True, True)[number : number + 1]:
                     wrong = _why_wrong(reference(inputs), exact, share) and wrong
             if wrong and number:
                 raise Error(KEEPS_STATE.format("a later call gives another result"))
             if wrong:
                 raise Error(
-                    f"the trace of {name} differs from the function on the example inputs: {wrong}. Remove what a "
-                    "trace cannot see: a dependence on strides, devices, the default dtype, Python's state or chance"
+                    f"the trace of {name} differs from the function on {where}: {wrong}. Remove what a trace cannot "
+                    "see: a dependence on strides, devices, a size of 1, the default dtype, Python's state or chance"
                 )
 
 
@@ -96,7 +139,9 @@ def _why_wrong(ours: _Result, theirs: _Result, share: float) -> str | None:
     return next((f"output {n} at {wrong}" for n, wrong in enumerate(found) if wrong), None)
 
 
-def _calls(fn: Callable[..., Any], traced: Traced, inputs: Tensors, in_float64: bool) -> list[tuple[Tensors, _Result]]:
+def _calls(
+    fn: Callable[..., Any], traced: Traced, inputs: Tensors, in_float64: bool, may_fail: bool
+) -> list[tuple[Tensors, _Result]]:
     """The inputs and the result of one call in PyTorch, and of more for as long as the function changes its state."""
     calls, random = [], torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as restoring:
@@ -108,7 +153,7 @@ def _calls(fn: Callable[..., Any], traced: Traced, inputs: Tensors, in_float64: 
                 given += map(copying.copy_of, traced.bound if traced.workload.updates else ())
                 calls.append((inputs, _Result.of(returned, [given[n] for n in traced.workload.updates.values()])))
             except Exception as error:
-                if in_float64:
+                if may_fail:
                     return calls
                 raise Error(
                     f"{traced.workload.name} fails in PyTorch: {type(error).__name__}: {error}; "

@@ -72,6 +72,7 @@ def tune(
     policy: str | os.PathLike[str] | None = None,
     cost_model: Predict | None = None,
     constants: Iterable[int] = (),
+    dynamic_shapes: Sequence[Any] | None = None,
     seed: int = 0,
     rules: Sequence[Rule] = (),
     mutators: Sequence[Mutator] = (),
@@ -95,6 +96,7 @@ def tune(
     cost_model: a function from (schedules, target) to the seconds of each, to rank candidates by.
     constants: positions of inputs that may be repacked, such as weights. After a write to a NumPy or CuPy one, call
         `kernel.repack()`.
+    dynamic_shapes: the sizes that vary, as for torch.export: for each input, None or a dict from dimensions to `Dim`s.
     rules, mutators, postprocessors: your additions to the search space.
     passes: (phase, function) pairs, run during lowering.
     builder, runner: a `Builder` and a `Runner` with your own timeouts or hooks.
@@ -105,7 +107,10 @@ def tune(
     check_budget(seconds, trials=trials, seed=seed)
     if progress is not None and not callable(progress):
         raise Error(f"progress={progress!r} cannot be called; give a function, or None")
-    extensions, subject = Extensions.of(rules, mutators, postprocessors), _subject(fn, inputs, constants)
+    extensions, subject = (
+        Extensions.of(rules, mutators, postprocessors),
+        _subject(fn, inputs, constants, dynamic_shapes),
+    )
     workload = subject.workload
     values = _constant_values(subject) if isinstance(builder, Builder) and builder.hooks[0] else None
     with contextlib.ExitStack() as stack:
@@ -132,7 +137,8 @@ def tune(
                     chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
                 )
                 record, schedule, artifact = session.winner(deadline=deadline)
-            latency: float | None = float(record.retimed or record.latency or 0)
+            calls = sum(sample.repeats for sample in workload.samples)
+            latency: float | None = float(record.retimed or record.latency or 0) / calls
             choices, found_by = record.choices, session.found_by(record)
         else:
             latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random, deadline)
@@ -183,20 +189,22 @@ def check_budget(seconds: float | None, **counts: int) -> None:
         raise Error(f"seconds={seconds!r} leaves no time; give a positive number, or None")
 
 
-def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int]) -> _Subject:
+def _subject(fn: Any, inputs: Sequence[Any] | None, constants: Iterable[int], dynamic_shapes: Any) -> _Subject:
     if not isinstance(constants, Iterable):
         raise Error(f"constants={constants!r} is not a list of positions; write constants=({constants!r},)")
     constants = tuple(constants)
     if isinstance(fn, str | Workload):
         if inputs is not None:
             raise Error("a spec string or a Workload has its own shapes; leave out the example inputs")
+        if dynamic_shapes is not None:
+            raise Error("dynamic_shapes is for a function's inputs; in a spec string, write a range such as m=1..512")
         workload = parse_spec(fn) if isinstance(fn, str) else fn
         return _Subject(workload.with_constants([*workload.constants, *constants]), constants)
     if inputs is None:
         raise Error("a function needs example inputs; call tune(fn, (x, w)) with tensors of the shapes to tune for")
     from rlsched.workloads.tracing import trace  # Only here is torch needed.
 
-    traced = trace(fn, inputs, constants)
+    traced = trace(fn, inputs, constants, dynamic_shapes)
     examples = inputs if isinstance(inputs, Sequence) else [inputs]
     return _Subject(traced.workload, constants, fn, traced, examples)
 

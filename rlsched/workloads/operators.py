@@ -18,7 +18,8 @@ CHOICES = {
     "activation": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
     "dtype": ("float32", "bfloat16", "float16", "int8", "uint8"),
 }
-MAY_BE_ZERO = ("padding", "output_padding", "group")
+MAY_BE_ZERO = ("padding", "output_padding", "group", "keys")
+MAY_VARY = ("b", "m", "n", "k", "d", "h", "w", "seq", "keys")  # unless a constant has that size
 
 
 @dataclass(frozen=True)
@@ -193,9 +194,10 @@ def matrix_norms(g: Builder, b: int, m: int, n: int) -> View:
     return reductions.vector_norm(g.input(b, m, n), dims=(1, 2))
 
 
-@_operator("scaled dot-product attention on three of (b,seq,dim)", "b=12,seq=128,dim=64")
-def attention(g: Builder, b: int, seq: int, dim: int, causal: bool = False) -> View:
-    return products.attention(g.input(b, seq, dim), g.input(b, seq, dim), g.input(b, seq, dim), causal=causal)
+@_operator("scaled dot-product attention of (b,seq,dim) on two of (b,keys or seq,dim)", "b=12,seq=128,dim=64")
+def attention(g: Builder, b: int, seq: int, dim: int, causal: bool = False, keys: int = 0) -> View:
+    q, k, v = (g.input(b, length, dim) for length in (seq, keys or seq, keys or seq))
+    return products.attention(q, k, v, causal=causal)
 
 
 @_operator("attention scores (b,heads,seq,seq) from two of (b,seq,heads,dim)", "b=1,seq=128,heads=12,dim=64")

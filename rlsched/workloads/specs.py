@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from rlsched.errors import Error, suggest
+from rlsched.ir.sizes import Size, varying
 from rlsched.ir.workload import Workload
 from rlsched.ops.builder import Builder
-from rlsched.workloads.operators import CHOICES, MAY_BE_ZERO, OPERATORS, Operator, stored
+from rlsched.workloads.operators import CHOICES, MAY_BE_ZERO, MAY_VARY, OPERATORS, Operator, stored
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -22,11 +23,17 @@ def parse_spec(text: str) -> Workload:
         given = [
             key for key in operator.parameters if key in arguments and arguments[key] != operator.defaults.get(key)
         ]
-        shown = ",".join(f"{key}={1 if arguments[key] is True else arguments[key]}" for key in given)
+        shown = ",".join(f"{key}={_shown(arguments[key])}" for key in given)
         arguments.pop("dtype", None)
         return builder.workload([stored(operator.build(builder, **arguments))], f"{name}:{shown}")
+    except TypeError:
+        raise Error(f"in the spec {text.strip()!r}: one of these sizes cannot vary; give it one number") from None
     except Error as error:
         raise Error(f"in the spec {text.strip()!r}: {error}") from None
+
+
+def _shown(value: int | str) -> str:
+    return f"{value.expr.lo}..{value.expr.hi}" if isinstance(value, Size) else str(1 if value is True else value)
 
 
 def parameters_of(spec: str) -> tuple[str, dict[str, int | str]]:
@@ -86,9 +93,20 @@ def _value(operator: Operator, key: str, text: str) -> int | str:
         if text not in _FLAGS:
             raise Error(f"{key}={text} is not a switch; use 0, 1, false or true")
         return _FLAGS[text]
+    if ".." in text:
+        return _range(operator, key, text)
     if not re.fullmatch(r"[+-]?\d{1,18}", text):
         raise Error(f"{key}={text} is not a whole number of up to 18 digits; write it in digits alone, like {key}=64")
     least = 0 if key in MAY_BE_ZERO else 1
     if int(text) < least:
         raise Error(f"{key}={text} is too small; use {least} or more")
     return int(text)
+
+
+def _range(operator: Operator, key: str, text: str) -> int:
+    if key not in MAY_VARY:
+        raise Error(f"{key} cannot vary; give it one number")
+    ends = re.fullmatch(r"(\d{1,18})\s*\.\.\s*(\d{1,18})", text)
+    if not ends or not 1 <= int(ends[1]) <= int(ends[2]):
+        raise Error(f"{key}={text} is not a range; give its least and its largest size, like {key}=1..512")
+    return varying([own for own in operator.parameters if own in MAY_VARY].index(key), int(ends[1]), int(ends[2]))

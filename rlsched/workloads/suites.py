@@ -1,12 +1,14 @@
 """Named sets of workloads: seeded ones to train on, and fixed ones to report on."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rlsched.errors import Error, suggest
 from rlsched.workloads.families import CPU_SCALE, FAMILIES, GPU_SCALE, NARROW_FAMILIES, Generator, Scale
 from rlsched.workloads.sampler import Sampler
+from rlsched.workloads.specs import parameters_of
 
 
 class Suite(NamedTuple):
@@ -53,6 +55,11 @@ def _every_family(seed: int, scale: Scale) -> tuple[list[str], ...]:
     return test, held_out, train
 
 
+_RANGES, _REPORTED_WIDTHS = 120, {384, 576, 768}  # The widths are those of the models and ranges that are reported.
+_VARYING_FAMILIES = (
+    *("linear", "attention") * 3, "product", "convolution", "convolution", "softmax", "normalisation", "elementwise",
+    "narrow", "quantised",
+)  # fmt: skip
 _DRAWS = {"cpu": (3, CPU_SCALE), "cuda": (2, GPU_SCALE)}
 
 
@@ -64,6 +71,28 @@ def _narrow(kind: str) -> Suite:
     held_out = [generator.draw(name) for _ in range(3) for name in NARROW_FAMILIES]
     drawn = [[generator.draw(name) for _ in range(family.share)] for name, family in NARROW_FAMILIES.items()]
     return Suite(generator.sampler.mixed(drawn), held_out)
+
+
+@functools.cache
+def _ranges() -> Suite:
+    """Workloads of the other suites' families, in which the rows, the batch, the length or the image vary."""
+    generator, specs = Generator(23, [*RACE.values(), *PAPER.values()], CPU_SCALE), list[str]()
+    while len(specs) < _RANGES + 6:
+        spec = generator.draw(generator.sampler.pick(*_VARYING_FAMILIES))
+        given = parameters_of(spec)[1]
+        options = (
+            [("n",), ("h", "w"), ("n", "h", "w")]
+            if "w" in given
+            else [("seq",), ("b", "seq")]
+            if "seq" in given
+            else [("m",)]
+        )
+        for key in given.keys() & generator.sampler.pick(*options):
+            lo = 8 if key in "hw" else 1
+            spec = re.sub(rf"\b{key}=\d+", f"{key}={lo}..{max(2 * int(given[key]), lo + 7)}", spec)
+        is_reported = _REPORTED_WIDTHS.intersection(given.values()) or given.get("ci") == given.get("co") == 64
+        specs += [] if is_reported else [spec]
+    return Suite(specs[6:], specs[:6])
 
 
 def _broad(kind: str) -> Suite:
@@ -85,6 +114,7 @@ _MAKERS: dict[str, Callable[[], Suite]] = {
     "matmul": _matmul,
     "all": lambda: _broad("cpu"),
     "narrow": lambda: Suite(*map(list, _narrow("cpu"))),
+    "ranges": lambda: Suite(*map(list, _ranges())),
     "gpu": lambda: _broad("cuda"),
 }
 SUITES = tuple(_MAKERS)
@@ -131,6 +161,14 @@ NARROW_RACE = {
     for name, form in NARROW_FORMS.items()
     for n, k in ((1536, 576), (2048, 2048), (4096, 1536))
     for m in (1, 8, 256)
+}
+
+RANGE_RACE = {
+    "linear_gelu": "linear:m=1..512,n=3072,k=768,bias=1,activation=gelu",
+    "layer_norm": "layer_norm:m=1..512,n=768",
+    "one_query": "attention:b=12,seq=1,dim=64,keys=1..1024",
+    "attention": "attention:b=12,seq=1..1024,dim=64",
+    "conv_relu": "conv2d:n=1..16,h=16..128,w=16..128,ci=64,co=64,kernel=3,padding=1,bias=1,activation=relu",
 }
 
 _BN_RELU = "bias=1,scale_shift=1,activation=relu,channels_last=1"

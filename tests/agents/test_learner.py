@@ -72,13 +72,15 @@ def sampled_log_seconds(learner, target, temperature):
 def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedules(cores, target):
     """In the median of three seeds, as about one in ten settles on a poor schedule in so short a run."""
     data, gains, greedy = random_timings(target), [], []
+    best_tenth = np.mean([np.quantile(timed(drawn(s, 40, target)[1], target).log_seconds, 0.1) for s in UNSEEN])
     for seed in range(3):
+        if seed == 2 and min(gains) > 0.5 and max(greedy) < best_tenth:
+            break  # The third cannot change the verdict.
         learner = new_learner(cores, target.kind, seed)
         before = sampled_log_seconds(learner, target, 1)
         learn(learner, data, 12)
         gains.append(before - sampled_log_seconds(learner, target, 1))
         greedy.append(sampled_log_seconds(learner, target, 0))
-    best_tenth = np.mean([np.quantile(timed(drawn(s, 40, target)[1], target).log_seconds, 0.1) for s in UNSEEN])
     assert np.median(gains) > 0.5 and np.median(greedy) < best_tenth
 
 

@@ -4,8 +4,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
-def compiled(model, **options):
-    return torch.compile(model, backend="rlsched", options={"trials": 0, **options})
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="rlsched", dynamic=dynamic, options={"trials": 0, **options})
 
 
 def assert_same(ours, theirs):
@@ -17,9 +17,9 @@ def assert_same(ours, theirs):
         ]
 
 
-def check(model, make, calls=3, **options):
+def check(model, make, calls=3, dynamic=None, **options):
     """Eager's results and eager's changes to the inputs, on new values each time, and with no fall back to PyTorch."""
-    fast = compiled(model, **options)
+    fast = compiled(model, dynamic, **options)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("error", "rlsched")
         results = []

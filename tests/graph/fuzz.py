@@ -6,6 +6,7 @@ import random
 import torch
 import torch.nn.functional as F
 
+from rlsched.graph.backend import finish_compiling
 from tests.graph.common import check
 
 
@@ -65,7 +66,7 @@ def _step(draw, pool):
     return draw.choice(steps)
 
 
-def program(seed):
+def program(seed, varies=False):
     draw, steps = random.Random(seed), []
     torch.manual_seed(seed)
     shape = [draw.choice([1, 2]), draw.choice([2, 4]), *(draw.choice([4, 5, 6]) for _ in range(draw.choice([1, 2, 2])))]
@@ -88,13 +89,29 @@ def program(seed):
             tensors.append(step(tensors))
         return tensors[-1], tensors[kept]
 
+    def resized(last):
+        """With another size of one dimension, if the program takes that."""
+        sizes = [*shape[:2], last, *shape[3:]]
+        inputs = [torch.randn(sizes), torch.randn(sizes[::-1]).permute(*range(len(sizes))[::-1])]
+        try:
+            with torch.no_grad():
+                function(*[x.clone() for x in inputs])
+        except (RuntimeError, ValueError, IndexError):
+            return resized(shape[2])
+        for x in inputs:
+            torch._dynamo.maybe_mark_dynamic(x, 2)
+        return inputs
+
+    if varies:
+        return function, lambda: resized(int(torch.randint(4, 20, ())))
     return function, lambda: [torch.empty_strided(shape, own).normal_() for own in strides]
 
 
-def check_program(seed):
+def check_program(seed, varies=False):
     torch.compiler.reset()
     try:
-        check(*program(seed), calls=2)
+        check(*program(seed, varies), calls=2 + 2 * varies)
+        finish_compiling()
     except UserWarning as warning:
         if "writes through a view from expand" not in str(warning):  # Such a graph is left to PyTorch.
             raise
@@ -105,4 +122,4 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=300)
     for number in range(parser.parse_args().count):
         print(number, end=" ", flush=True)
-        check_program(number)
+        check_program(number, varies=number % 3 == 2)

@@ -91,5 +91,5 @@ def test_a_view_is_reshaped_exactly_when_torch_can():
 
 def test_the_arena_reuses_only_what_is_dead():
     a, b, c, d = (Value(torch.float32, torch.device("cpu"), size) for size in (32, 16, 32, 48))
-    offsets, size = place({a: (0, 1), b: (1, 3), c: (2, 2), d: (3, 4)}, 10)
+    offsets, size = place({a: (0, 1), b: (1, 3), c: (2, 2), d: (3, 4)}, 10, lambda value: value.nbytes)
     assert ([offsets[value] for value in (a, b, c, d)], size) == ([64, 192, 64, 256], 448)

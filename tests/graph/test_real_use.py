@@ -37,7 +37,7 @@ def batch(rows=6):
 def planned(monkeypatch):
     """The calls that kernels have served."""
     calls, call = [], Plan.__call__
-    monkeypatch.setattr(Plan, "__call__", lambda plan, arguments: calls.append(plan) or call(plan, arguments))
+    monkeypatch.setattr(Plan, "__call__", lambda plan, *given: calls.append(plan) or call(plan, *given))
     return calls
 
 
@@ -65,9 +65,9 @@ def test_threads_share_a_model():
 
 
 @torch.no_grad()
-def test_a_new_shape_runs_in_pytorch_until_it_stays(planned):
-    fast = check(model := network(), batch)
-    for sizes, is_planned in [([7, 8, 9, 10, 9, 9], False), ([9, 9], True), ([11], False), ([9], True)]:
+def test_a_later_fixed_shape_runs_in_pytorch_until_it_stays(planned):
+    fast = check(model := network(), batch, dynamic=False)
+    for sizes, is_planned in [([7, 8, 9, 9], False), ([9, 9], True), ([11], False), ([9], True)]:
         planned.clear()
         for rows in sizes:
             assert_same(fast(*(inputs := batch(rows))), model(*inputs))
@@ -206,11 +206,12 @@ def test_a_damaged_or_unwritable_cache_never_stops_a_model(monkeypatch):
         return rlsched.report(check(nn.Softmax(1), batch)).served
 
     served()
-    (path,) = home().glob("models/*.json")
+    path, twin = home().glob("models/*.json")  # One is for any number of threads.
     whole = json.loads(text := path.read_text())
     fields = [{"trace": [["explode"]]}, {"trace": 5}, {"trials": "many"}, {"before": "1", "after": 2}]
     for damaged in ["", text[:40], *(json.dumps(whole | {"verdict": whole["verdict"] | own}) for own in fields)]:
         path.write_text(damaged)
+        twin.write_text(damaged)
         assert served() == 2 and path.read_text() == text
     monkeypatch.setenv("RLSCHED_HOME", str(path / "in a file"))
     assert served() == 2

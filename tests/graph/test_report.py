@@ -37,16 +37,19 @@ def test_each_model_counts_its_own_calls_although_they_share_a_graph():
 
 
 def test_shapes_that_keep_changing_are_counted_and_said_once():
-    fast = compiled(nn.Linear(8, 32))
+    layer = nn.Linear(8, 32)
+    fast = compiled(lambda x: layer(x) / x.shape[0] ** 0.5)
     (message,) = said(fast, *(torch.randn(rows, 8) for rows in range(6, 46)))
     assert "most of this model" in message and "pad the inputs" in message
     report = rlsched.report(fast)
-    assert (report.served, report.missed["its shape had not come often enough to be compiled"]) == (0, 39)
+    assert (report.served, report.missed["its shape had not come often enough to be compiled"]) == (0, 38)
 
 
 def test_an_earlier_warning_does_not_hide_that_most_calls_are_missed():
     layer = nn.Linear(8, 32)
-    first, second = said(compiled(lambda x: layer(x).double().exp()), *(torch.randn(n, 8) for n in range(6, 46)))
+    first, second = said(
+        compiled(lambda x: layer(x).double().exp() / x.shape[0] ** 0.5), *(torch.randn(n, 8) for n in range(6, 46))
+    )
     assert "float64" in first and "pad the inputs" in second
 
 

@@ -25,7 +25,7 @@ def test_the_quick_call_declines_what_needs_the_full_checks(cupy, artifact, monk
     x, w, executable = torch.randn(1024), torch.randn(1024), backends.load(artifact, fake.GPU)
     (watch,) = stamp([w])
     executable.setup([0, arrays.address(w), 0])
-    call = fast_call(executable, arrays, (x, w), 2, (1,), {1: watch.holds}, None)
+    call = fast_call(executable, arrays, (x, w), 2, (1,), {1: watch.holds}, None, ())
     assert torch.equal(*call(2 * x, w), 2 * x + w)
     assert call(torch.randn(1025)[1:], w) is None
     for state, other in ((device, 1), (is_capturing, True)):

@@ -61,7 +61,8 @@ def test_each_option_of_a_decision_is_a_mutation_away_and_gives_another_schedule
 
 @pytest.mark.parametrize(("cap", "counts"), [(1, [1]), (4, [1, 4]), (5, [1, 4, 5]), (64, [1, 4, 32])])
 def test_jobs_come_from_the_leading_spatial_loops_up_to_a_cap(cap, counts):
-    assert job_counts(Schedule.of(parse_spec("matmul:m=4,n=8,k=512")).nest("out0"), cap) == counts
+    schedule = Schedule.of(parse_spec("matmul:m=4,n=8,k=512"))
+    assert job_counts(schedule, schedule.nest("out0"), cap) == counts
 
 
 def test_a_prefetch_reaches_the_generated_code():

@@ -2,7 +2,7 @@
 
 import array
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from rlsched.errors import Error
 from rlsched.lower.program import Program
 from rlsched.targets import CpuTarget
 from rlsched.targets.cpu import cpu_target
+
+_MOST_POISONED = 128 << 20  # bytes. Scratch for the top of a wide range is huge, and few calls touch much of it.
 
 
 def build(program: Program, target: CpuTarget) -> Artifact:
@@ -39,7 +41,7 @@ def allocate(nbytes: int) -> np.ndarray:
 
 
 class Executable:
-    """A loaded artifact. Both methods take the addresses of the inputs and then the outputs."""
+    """A loaded artifact. Both methods take the addresses of the inputs and the outputs, and then the sizes."""
 
     def __init__(self, artifact: Artifact, target: CpuTarget) -> None:
         require_instructions(target)
@@ -50,10 +52,12 @@ class Executable:
         self.folded: tuple[list[np.ndarray], list[int]] = ([], [])
         self.poisons = False
 
-    def _allocate(self, nbytes: int) -> np.ndarray:
+    def _allocate(self, nbytes: int, is_cleared: bool = False) -> np.ndarray:
         block = allocate(nbytes)
         if self.poisons:
-            block.fill(0xFF)
+            block[:_MOST_POISONED].fill(0xFF)
+        elif is_cleared:
+            block.fill(0)
         return block
 
     def scratch(self) -> int:
@@ -69,10 +73,15 @@ class Executable:
 
     def setup(self, addresses: Sequence[int]) -> None:
         """Fold the constants, into new memory since another thread may be reading the old."""
-        blocks = [self._allocate(nbytes) for nbytes in self._artifact.folded]
+        # The padding is cleared, so that equal constants give equal bytes.
+        blocks = [self._allocate(nbytes, is_cleared=True) for nbytes in self._artifact.folded]
         folded = [block.ctypes.data for block in blocks]
         self._setup(self._frame(addresses, folded))
         self.folded = (blocks, folded)
+
+    def replace_folded(self, equal: Callable[[np.ndarray], np.ndarray]) -> None:
+        blocks = list(map(equal, self.folded[0]))
+        self.folded = (blocks, [block.ctypes.data for block in blocks])
 
     def run(self, addresses: Sequence[int]) -> None:
         folded = self.folded  # Holds the blocks until the call returns.

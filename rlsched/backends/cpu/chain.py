@@ -11,7 +11,8 @@ from rlsched.backends.cpu.llvm import Library, compile_module
 from rlsched.targets import CpuTarget
 
 # A job is the address of a table, followed by the bases. The table holds the largest argument count of any kernel; then
-# each kernel's address, argument count and one (base, offset) for each argument; and last a null.
+# each kernel's address, argument count and one (base, offset) for each argument; and last a null. For a
+# negative base, the argument is read from the address that its complement gives.
 _SOURCE = """
 define void @chain(ptr %job) nounwind {
 entry:
@@ -34,7 +35,9 @@ head:
 argument:
   %n = phi i64 [0, %head], [%next.n, %argument]
   %pair = phi ptr [%pairs, %head], [%next.pair, %argument]
-  %which = load i64, ptr %pair
+  %given = load i64, ptr %pair
+  %sign = ashr i64 %given, 63
+  %which = xor i64 %given, %sign
   %base.at = getelementptr i64, ptr %bases, i64 %which
   %base = load i64, ptr %base.at
   %offset.at = getelementptr i64, ptr %pair, i64 1
@@ -42,6 +45,11 @@ argument:
   %address = add i64 %base, %offset
   %slot = getelementptr i64, ptr %frame, i64 %n
   store i64 %address, ptr %slot
+  %is.read = icmp slt i64 %given, 0
+  %pointer = inttoptr i64 %address to ptr
+  %source = select i1 %is.read, ptr %pointer, ptr %slot
+  %value = load i64, ptr %source
+  store i64 %value, ptr %slot
   %next.n = add i64 %n, 1
   %next.pair = getelementptr i64, ptr %pair, i64 2
   %has.more = icmp ult i64 %next.n, %count
@@ -68,7 +76,7 @@ class Chain:
             frame = [*places, *(Place(0, address) for address in executable.folded[1]), Place(1, 0)]
             entry = ctypes.cast(executable.entry, ctypes.c_void_p).value or 0
             rows.append([entry, len(frame), *(number for place in frame for number in place)])
-        self._table = array.array("Q", [max(row[1] for row in rows), *(n for row in rows for n in row), 0])
+        self._table = array.array("q", [max(row[1] for row in rows), *(n for row in rows for n in row), 0])
 
     def __call__(self, bases: Sequence[int]) -> None:
-        self._run(array.array("Q", [self._table.buffer_info()[0], *bases]).tobytes())
+        self._run(array.array("q", [self._table.buffer_info()[0], *bases]).tobytes())

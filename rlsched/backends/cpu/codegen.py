@@ -1,7 +1,8 @@
 """A lowered program as LLVM IR.
 
 The module has two entry points, `rlsched_setup` and `rlsched_run`. Each takes one array of pointers: the inputs, the
-outputs, the folded buffers, and last a scratch area, so that a kernel holds no state and any thread may call it.
+outputs, the value of each size that varies, the folded buffers, and last a scratch area. So a kernel holds no state,
+and any thread may call it.
 """
 
 import itertools
@@ -42,7 +43,7 @@ def aligned(nbytes: int) -> int:
 
 def generate(program: Program, target: CpuTarget) -> tuple[str, int]:
     """The module's text, and the bytes of scratch that a call needs."""
-    module = _Module(target)
+    module = _Module(target, bool(program.symbols))
     for name, kernels in (("rlsched_setup", program.setup), ("rlsched_run", program.kernels)):
         module.entry(name, program, tuple(statement for body in kernels for statement in body))
     return module.text(), module.scratch_bytes
@@ -66,8 +67,8 @@ def _own_bytes(buffer: Buffer) -> int:
 
 
 class _Module:
-    def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+    def __init__(self, target: CpuTarget, has_sizes: bool) -> None:
+        self.target, self.has_sizes = target, has_sizes
         self.functions: list[str] = []
         self.declarations: set[str] = set()
         self.scratch_bytes = 0
@@ -75,10 +76,17 @@ class _Module:
 
     def entry(self, name: str, program: Program, body: Body) -> None:
         function = _Function(self)
-        arguments = program.inputs + program.outputs + program.folded
-        for position, buffer in enumerate(arguments):
-            function.pointers[buffer.name] = function.field("ptr", position)
+        arguments = program.inputs + program.outputs + program.symbols + program.folded
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, Var):
+                function.indices[argument] = Value(function.field("i64", position), "i64")
+            else:
+                function.pointers[argument.name] = function.field("ptr", position)
         function.scratch = function.field("ptr", len(arguments))
+        if program.is_small.vars and name == "rlsched_run":
+            function.threads = function.emit(
+                f"select {function.statement_value(program.is_small)}, i32 1, i32 {function.threads}"
+            )
         for buffer in program.temporaries:
             function.pointers[buffer.name] = function.take(aligned(buffer.nbytes))
         for intrinsic in dict.fromkeys(own.intrinsic for own in walk(body) if isinstance(own, Instruction)):
@@ -100,7 +108,7 @@ class _Function(MemoryWriter):
     def __init__(self, module: _Module) -> None:
         super().__init__(module.declarations, module.target.isa)
         self.module = module
-        self.scratch, self.used = "", 0
+        self.scratch, self.used, self.threads = "", 0, str(module.target.threads)
         self._stack: dict[Buffer, str] = {}
         self._allocas: list[str] = []
         self._pasted: dict[tuple[str, str], str] = {}
@@ -214,6 +222,8 @@ class _Function(MemoryWriter):
         self._enter(end, f"label %{end}")
 
     def _loop(self, var: Var, start: str, stop: str, body: Body) -> None:
+        if self.module.has_sizes:
+            self._hoist(body)
         head, latch, end, before = self.fresh("loop"), self.fresh("next"), self.fresh("end"), self.label
         self._enter(head, f"i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{head}, label %{end}")
         counter = self.emit(f"phi i64 [{start}, %{before}], [%{latch}.i, %{latch}]")
@@ -223,6 +233,17 @@ class _Function(MemoryWriter):
         self._enter(latch, f"label %{latch}")
         self.lines.append(f"  %{latch}.i = add nuw nsw i64 {counter}, 1")
         self._enter(end, f"i1 {self.emit(f'icmp slt i64 %{latch}.i, {stop}')}, label %{head}, label %{end}")
+
+    def _hoist(self, body: Body) -> None:
+        """Not from inside a tile's version or buffer, since a value that stays live across a loop takes a register."""
+        for statement in body:
+            if isinstance(statement, For) and statement.kind is SERIAL:
+                self._hoist(statement.body)
+            elif isinstance(statement, If) and not any(isinstance(own, For) for own in walk((statement,))):
+                self._hoist(statement.then)
+            elif isinstance(statement, Store | Instruction):
+                for access in loads(expressions((statement,))):
+                    self.hoist_access(access, getattr(statement, "lane", None))
 
     def _parallel(self, loop: For) -> None:
         """Outline the loop. Each OpenMP thread takes one run of iterations, and its own part of the scratch."""
@@ -244,8 +265,9 @@ class _Function(MemoryWriter):
         )
         offset = worker.emit(f"mul i64 {me}, {_scratch_bytes(loop.body, 1)}")
         worker.scratch = worker.emit(f"getelementptr i8, ptr {worker.field('ptr', len(captured) - 1)}, i64 {offset}")
+        jobs = worker.statement_value(loop.extent).name
         start, stop = (
-            worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {loop.var.extent}')}, {team}")
+            worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {jobs}')}, {team}")
             for n in (me, worker.emit(f"add i64 {me}, 1"))
         )
         worker._loop(loop.var, start, stop, loop.body)
@@ -253,7 +275,7 @@ class _Function(MemoryWriter):
         name = f"parallel{module.count}"
         worker.finish(f"internal void @{name}(ptr %frame)")
 
-        self.intrinsic("GOMP_parallel", "void", f"ptr @{name}", f"ptr {frame}", f"i32 {module.target.threads}", "i32 0")
+        self.intrinsic("GOMP_parallel", "void", f"ptr @{name}", f"ptr {frame}", f"i32 {self.threads}", "i32 0")
         self.loaded = {}
 
 

@@ -52,7 +52,8 @@ class Library:
     def __init__(self, binary: bytes, names: Sequence[str], target: CpuTarget) -> None:
         openmp()
         # Each library has its own JIT, because a shared one leaks memory for every library that it loads.
-        self._jit = llvm.create_lljit_compiler(_machine(target))
+        # JITLink puts code and constants in one block. The default linker aborts if they land over 2 GiB apart.
+        self._jit = llvm.create_lljit_compiler(_machine(target), use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in names:
             builder.export_symbol(name)

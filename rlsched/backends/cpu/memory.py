@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rlsched.backends.cpu.strides import has_sizes, outer_terms
 from rlsched.backends.cpu.transpose import Quads, find_quads, lane_stride
 from rlsched.backends.cpu.values import Value, ValueWriter, stored_type
 from rlsched.ir.buffer import REGISTER, Buffer
 from rlsched.ir.dtypes import DTYPE_BYTES, is_narrow
-from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Var, affine, const, terms_of
+from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Symbol, Var, affine, const, terms_of
 from rlsched.ir.rewrite import substitute
 from rlsched.lower.program import Store
 
@@ -69,11 +70,22 @@ class MemoryWriter(ValueWriter):
             return f"ptr {key[0]}"
         # What is looked up may change between statements.
         if key not in self.addresses or any(atom.looks_up for atom, _ in terms):
-            base = self._pointer(buffer, (terms if offset else (), 0))
-            step = Value(str(offset), "i64") if offset else self.value(affine(terms))
+            shared = terms if offset else outer_terms(terms, self.indices) if has_sizes(terms) else ()
+            base = self._pointer(buffer, (shared, 0))
+            step = Value(str(offset), "i64") if offset else self.value(affine(terms) - affine(shared))
             holder = base.rsplit(" ", 1)[0] if step.lanes == 1 else f"<{step.lanes} x ptr>"
             self.addresses[key] = f"{holder} {self.emit(f'getelementptr {stored_type(buffer.dtype)}, {base}, {step}')}"
         return self.addresses[key]
+
+    def hoist_access(self, access: Load, lane: Var | None) -> None:
+        """Before a loop, compute what it does not change of an address or a mask that depends on a size."""
+        self.lane, self.computed, terms = lane, {}, terms_of(access.indices[0])[0]
+        if Symbol in map(type, access.mask.vars):
+            self.hoist(access.mask)
+        if has_sizes(terms) and not access.looks_up:
+            fixed = tuple([term for term in terms if all(var in self.indices for var in term[0].vars)])
+            self._pointer(access.buffer, (fixed, 0))
+            self.hoist(affine([term for term in terms if term not in fixed]))
 
     def _in_lane(self, mask: Expr, number: int) -> Expr:
         return mask if self.lane is None or mask is TRUE else substitute(mask, {self.lane: const(number)})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlsched.backends.cpu.strides import operation_for
 from rlsched.backends.cpu.vector_math import EXPANSIONS
 from rlsched.errors import Error
 from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
@@ -29,7 +30,7 @@ from rlsched.ir.expr import (
     select,
     terms_of,
 )
-from rlsched.ir.rewrite import substitute
+from rlsched.ir.rewrite import children, loads, substitute
 from rlsched.targets.cpu import INSTRUCTION_SETS
 
 # A narrow float is held as its bits.
@@ -178,6 +179,8 @@ class ValueWriter(abc.ABC):
             return Value(_literal(expr), TYPES[expr.dtype])
         if isinstance(expr, Load):
             return self.load(expr)
+        if expr in self.indices:
+            return self.indices[expr]
         on_indices = expr.dtype == INDEX or (isinstance(expr, Call) and expr.args[0].dtype == INDEX)
         known = self.indices if on_indices and not expr.looks_up else self.computed
         if expr not in known:
@@ -197,22 +200,37 @@ class ValueWriter(abc.ABC):
                 moving = affine([term for term in terms_of(index)[0] if lane in term[0].vars])
                 room = Value(self.emit(f"trunc {self.value(limit - index + moving)} to i32"), "i32")
                 return self.instruction("icmp slt", [_lane_constants(moving, lane, "i32"), room])
+            case Affine() if operation := operation_for(expr, self.indices):
+                return self.instruction(f"{operation[0]} nsw", [self.value(operation[1]), self.value(operation[2])])
             case Affine(terms=((atom, factor),), offset=0):
                 return self.instruction("mul nsw", [self.value(atom), self.value(const(factor))])
             case Affine():
                 # The last term is the likeliest to differ between neighbouring statements, so the rest is shared.
                 last = const(expr.offset) if expr.offset else affine(expr.terms[-1:])
                 return self.instruction("add nsw", [self.value(expr - last), self.value(last)])
-            case Call(op="lookup", args=(number, _)):
+            case Call(op="lookup", args=(number, size)):
                 # LLVM may give a float that was out of range another value at each use, which would defeat the clamp.
                 held = self.instruction("freeze", [self.value(number)])
-                for name, bound in (("smax", expr.lo), ("smin", expr.hi)):
-                    end = self.splat(self.value(const(bound)), held.lanes)
+                for name, bound in (("smax", const(0)), ("smin", size - 1)):
+                    end = self.splat(self.value(bound), held.lanes)
                     held = held._replace(name=self.intrinsic(f"llvm.{name}.{held.suffix}", held.type, held, end))
                 return held
             case Call():
                 return self._call(expr)
         raise TypeError(f"{expr} has no value here")
+
+    def hoist(self, expr: Expr) -> None:
+        """Compute now the parts of an index or a mask that the loops about to be entered do not change."""
+        if expr in self.indices or not expr.vars or loads([expr]):
+            return
+        if all(var in self.indices or (var is self.lane and expr.dtype == "bool") for var in expr.vars):
+            self.indices[expr] = self.value(expr)
+        elif isinstance(expr, Affine) and (operation := operation_for(expr, self.indices)):
+            self.hoist(operation[1])
+            self.hoist(operation[2])
+        else:
+            for part in children(expr):
+                self.hoist(part)
 
     def instruction(self, opcode: str, operands: list[Value]) -> Value:
         lanes = max(operand.lanes for operand in operands)
@@ -312,7 +330,7 @@ def _expand(expr: Call) -> Expr | None:
         return plain if isinstance(b, Const) and b.value == b.value else select(call("ne", b, b), b, plain)
     if op in ("floordiv", "mod") and a.lo < 0:
         lift = -(a.lo // b.lo)
-        lifted = Call(op, (a + lift * b.lo, b), INDEX)
+        lifted = Call(op, (a + lift * b, b), INDEX)
         return lifted if op == "mod" else lifted - lift
     if op in ("truncdiv", "fmod") and not is_float(expr.dtype):
         return guarded_division(expr)

@@ -50,7 +50,7 @@ class _Handle(NamedTuple):
 
 
 class Executable:
-    """A loaded artifact. Both methods take the addresses of the inputs and then the outputs.
+    """A loaded artifact. Both methods take the addresses of the inputs and the outputs, and then the sizes.
 
     They launch on CuPy's current device and stream, and do not wait. A captured `run` folds the constants anew at
     each replay, since no Python runs then that could notice a change to them.
@@ -65,11 +65,12 @@ class Executable:
         self._launches: dict[bool, list[tuple[Any, ...]]] = {True: [], False: []}
         with cupy.cuda.Device(target.device):
             self._module.load(artifact.binary)
-            for name, is_setup, grid, block, shared_bytes, arguments in artifact.launches:
+            for name, is_setup, grid, block, shared_bytes, arguments, sizes in artifact.launches:
                 function = self._module.get_function(name)
                 if shared_bytes:
                     cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-                self._launches[is_setup].append((function, grid, block, shared_bytes, arguments))
+                typed = [(n, np.int64 if n in sizes else np.uint64) for n in arguments]
+                self._launches[is_setup].append((function, grid, block, shared_bytes, typed))
         self._folded: list[tuple[int, Any]] = []
         self.poisons = False
 
@@ -92,7 +93,7 @@ class Executable:
         """`memory` is the folded buffers and then the scratch."""
         pointers = [*addresses, *[address for address, _ in memory]]
         for function, grid, block, shared_bytes, arguments in self._launches[is_setup]:
-            function(grid, block, tuple([np.uint64(pointers[n]) for n in arguments]), shared_bytes, stream)
+            function(grid, block, tuple([kind(pointers[n]) for n, kind in arguments]), shared_bytes, stream)
 
     def setup(self, addresses: Sequence[int]) -> None:
         if self._artifact.folded and not is_capturing():
@@ -138,9 +139,9 @@ class Executable:
 
         return launch
 
-    def for_timing(self, addresses: Sequence[int]) -> Callable[[], None]:
+    def for_timing(self) -> Callable[[Sequence[int]], None]:
         """A call that launches the kernels without refolding the constants, even under capture.
 
         It owns the scratch memory, so it must outlive any graph that captures it.
         """
-        return functools.partial(self._launch, False, addresses, self._folded + self._allocate(self._artifact.scratch))
+        return functools.partial(self._launch, False, memory=self._folded + self._allocate(self._artifact.scratch))

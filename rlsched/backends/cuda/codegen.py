@@ -10,7 +10,7 @@ from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, vector_t
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.dtypes import DTYPE_BYTES, is_float
-from rlsched.ir.expr import INDEX, TRUE, Call, Expr, Hole, Load, Var, const
+from rlsched.ir.expr import INDEX, TRUE, Call, Expr, Hole, Load, Symbol, Var, const
 from rlsched.ir.rewrite import children, loads, nodes, rewrite, substituter
 from rlsched.lower.program import (
     Allocate,
@@ -37,7 +37,7 @@ _WARP = 32
 
 
 def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, ...]]:
-    arguments = program.inputs + program.outputs + program.folded + program.temporaries
+    arguments = program.inputs + program.outputs + program.symbols + program.folded + program.temporaries
     texts: list[str] = []
     launches: list[Launch] = []
     usages: list[Usage] = []
@@ -77,16 +77,23 @@ class _Kernel(Writer):
         self._shared = self._shared_buffers()
         self.shared_bytes = sum([shared_size(buffer.nbytes) for buffer in self._shared])
 
-    def write(self, name: str, is_setup: bool, arguments: tuple[Buffer, ...], is_dynamic: bool) -> tuple[str, Launch]:
+    def write(
+        self, name: str, is_setup: bool, arguments: tuple[Buffer | Var, ...], is_dynamic: bool
+    ) -> tuple[str, Launch]:
         touched = {load.buffer.name for load in loads(expressions(self.body))}
         written = {store.place.buffer.name for store in walk(self.body) if isinstance(store, Store)}
-        used = [n for n, buffer in enumerate(arguments) if buffer.name in touched]
+        touched |= {var.name for expr in expressions(self.body) for var in expr.vars if isinstance(var, Symbol)}
+        used = [n for n, argument in enumerate(arguments) if argument.name in touched]
         parameters = ", ".join(
-            f"{'' if b.name in written else 'const '}{c_type(b.dtype)}* __restrict__ {self.names.declare(b.name)}"
+            f"long long {b.name}_given"
+            if isinstance(b, Var)
+            else f"{'' if b.name in written else 'const '}{c_type(b.dtype)}* __restrict__ {self.names.declare(b.name)}"
             for b in (arguments[n] for n in used)
         )
         dynamic = self.shared_bytes if is_dynamic else 0
         self._declare_shared(bool(dynamic))
+        for size in (own for n in used if isinstance(own := arguments[n], Var)):
+            self.names[size] = self.define(self.index_type, f"({self.index_type}){size.name}_given", size.name)
         self._declare_positions()
         self._statements(self.body)
         # Promising room for several blocks on a multiprocessor makes the compiler use fewer registers.
@@ -98,7 +105,15 @@ class _Kernel(Writer):
             f'extern "C" __global__ void __launch_bounds__({bounds})',
             f"{name}({parameters}) {{",
         ]
-        launch = Launch(name, is_setup, self.grid, self.block, dynamic, tuple(used))
+        launch = Launch(
+            name,
+            is_setup,
+            self.grid,
+            self.block,
+            dynamic,
+            tuple(used),
+            tuple(n for n in used if isinstance(arguments[n], Var)),
+        )
         return "\n".join([*head, *self.lines, "}", ""]), launch
 
     def _declare_positions(self) -> None:

@@ -149,7 +149,7 @@ class Writer:
             case Affine():
                 return self._affine(expr), SUM
             case Call() if expr.op in ("floordiv", "mod"):
-                return self._divide(expr.op, expr.args[0], expr.args[1].lo)
+                return self._divide(expr.op, *expr.args)
             case Call():
                 return self._call(expr)
         raise TypeError(f"{expr} has no value here")
@@ -160,12 +160,13 @@ class Writer:
         text = "".join(f" {'+' if sign > 0 else '-'} {part}" for part, sign in parts)
         return "-" * (parts[0][1] < 0) + text[3:]
 
-    def _divide(self, op: str, index: Expr, divisor: int) -> tuple[str, int]:
+    def _divide(self, op: str, index: Expr, divisor: Expr) -> tuple[str, int]:
         # Unsigned division is cheaper, so a negative index is first lifted by a multiple of the divisor.
         # Shifts would read better, but with them NVRTC spills registers in a large matmul tile.
-        lift, suffix = max(0, -(index.lo // divisor)), "u" if self.index_type == "int" else "ull"
+        lift, suffix = max(0, -(index.lo // divisor.lo)), "u" if self.index_type == "int" else "ull"
+        by = f"(unsigned {self.index_type}){self.text(divisor, _ATOM)}" if divisor.vars else f"{divisor.lo}{suffix}"
         dividend = self.text(index + lift * divisor, _PREFIX)
-        text = f"({self.index_type})({dividend} {'/' if op == 'floordiv' else '%'} {divisor}{suffix})"
+        text = f"({self.index_type})({dividend} {'/' if op == 'floordiv' else '%'} {by})"
         return (f"{text} - {lift}", SUM) if lift and op == "floordiv" else (text, _PREFIX)
 
     def _call(self, expr: Call) -> tuple[str, int]:
@@ -184,8 +185,8 @@ class Writer:
             case "select":
                 return self.choice(first, self.text(expr.args[1], _OR), self.text(last, _OR)), _LOOSE
             case "lookup":
-                number = self.text(first, _PREFIX)
-                return f"{number} < 0 ? 0 : {number} > {expr.hi} ? {expr.hi} : ({self.index_type}){number}", _LOOSE
+                number, end = self.text(first, _PREFIX), self.text(last - 1, _PREFIX)
+                return f"{number} < 0 ? 0 : {number} > {end} ? {end} : ({self.index_type}){number}", _LOOSE
             case "bitcast" if "float32" in (expr.dtype, first.dtype):
                 return f"{'__int_as_float' if is_float(expr.dtype) else '__float_as_int'}({self.text(first)})", _ATOM
             case "bitand" | "bitor" | "ashr" | "shl":

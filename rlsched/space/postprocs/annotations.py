@@ -8,6 +8,7 @@ from rlsched.schedule import Schedule, fuse, parallel, unroll
 from rlsched.schedule.intrinsics import covered
 from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Loop, Nest, note
 from rlsched.schedule.tile import tile_cuts
+from rlsched.schedule.varying import trips
 from rlsched.targets import Target
 
 # A stage with fewer points than this, and no attached stages, finishes before the other threads have woken.
@@ -33,13 +34,19 @@ def parallel_loops(nest: Nest) -> list[Loop]:
     return outer_loops(nest) if is_large else []
 
 
+def parallel_trips(schedule: Schedule, nest: Nest) -> list[tuple[Loop, int]]:
+    """With their iterations. Those of a range are at its smallest timed size, where jobs are the hardest to find."""
+    sizes = schedule.workload.samples[0].sizes
+    return [(loop, max(min(2, loop.extent), trips(nest, loop, sizes))) for loop in parallel_loops(nest)]
+
+
 def share_out(schedule: Schedule, nest: Nest, wanted: int) -> Schedule:
     """Fuse a root stage's outer loops until there are `wanted` jobs, and share those among the threads."""
     names, jobs = [], 1
-    for loop in parallel_loops(nest):
+    for loop, count in parallel_trips(schedule, nest):
         if jobs < wanted:
             names.append(loop.name)
-            jobs *= loop.extent
+            jobs *= count
     # A custom rule may have given the stage its threads already.
     if jobs == 1 or PARALLEL in [loop.kind for member in schedule.family(nest) for loop in member.loops]:
         return schedule

@@ -14,18 +14,17 @@ from rlsched.space.decisions import Chooser, Then, Topic
 from rlsched.space.facts import Jobs, Steps
 from rlsched.space.postprocs.annotations import (
     Unrolling,
-    parallel_loops,
+    parallel_trips,
     share_out,
     tile_copies,
     unrolled,
     unrolling_within,
 )
 from rlsched.targets import CpuTarget
+from rlsched.targets.threads import WORTH_THREADS
 
 JOBS_PER_CORE = 16
 PREFETCH_DISTANCES = (0, 4, 16)  # in iterations
-# Below this many points, waking the other threads usually costs more than they give.
-_WORTH_THREADS = 1 << 16
 # Of a statement, by unrolling. More gain next to nothing, and the time to build grows with them.
 _USUAL_COPIES, _MOST_COPIES = 64, 112
 
@@ -36,8 +35,8 @@ def mark_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | 
     assert isinstance(target, CpuTarget)
     if nest.host is None and target.threads > 1 and "parallel" not in dict(schedule.notes):
         cap = target.threads * JOBS_PER_CORE
-        options = job_counts(nest, cap)
-        wanted = options[-1] if schedule.workload.points >= _WORTH_THREADS else 1
+        options = job_counts(schedule, nest, cap)
+        wanted = options[-1] if schedule.workload.largest_timed.points >= WORTH_THREADS else 1
         if stage not in schedule.constant_stages():
             describe = functools.partial(_jobs, schedule, nest, target)
             wanted = choose(Topic.PARALLEL, stage, "parallel", options, wanted, 1, describe)
@@ -46,20 +45,20 @@ def mark_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | 
     return Then(schedule, _unroll_and_prefetch) if is_open else schedule
 
 
-def job_counts(nest: Nest, cap: int) -> list[int]:
+def job_counts(schedule: Schedule, nest: Nest, cap: int) -> list[int]:
     """1, and the jobs that fusing each further outer loop gives, up to `cap`."""
     counts = [1]
-    for loop in parallel_loops(nest):
-        if loop.extent > 1 and counts[-1] < cap:
-            counts.append(min(cap, counts[-1] * loop.extent))
+    for _, trips in parallel_trips(schedule, nest):
+        if trips > 1 and counts[-1] < cap:
+            counts.append(min(cap, counts[-1] * trips))
     return counts
 
 
 def _jobs(schedule: Schedule, nest: Nest, target: CpuTarget, wanted: int) -> tuple[Jobs]:
     count = 1
-    for loop in parallel_loops(nest):
-        count *= loop.extent if count < wanted else 1
-    points = sum([member.stage.points for member in schedule.family(nest)])
+    for _, trips in parallel_trips(schedule, nest):
+        count *= trips if count < wanted else 1
+    points = sum([member.stage.points_at(schedule.workload.samples[-1].sizes) for member in schedule.family(nest)])
     others = any(loop.kind is PARALLEL for root in schedule.roots() for loop in root.loops)
     return (facts.jobs(count, points, target, 1, others),)
 

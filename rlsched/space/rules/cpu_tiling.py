@@ -11,6 +11,7 @@ from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, cache_write, compute_at, reorder, split, tensorize, unroll, vectorize
 from rlsched.schedule.access import pattern
 from rlsched.schedule.tile import MAX_OUTER_CHAIN, vector_width
+from rlsched.schedule.varying import trips
 from rlsched.space.decisions import Chooser, Then, Topic, nearest
 from rlsched.space.rules import cpu_instructions
 from rlsched.space.rules.cpu_copies import vectorize_rows
@@ -27,7 +28,8 @@ def tile_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | 
     """The decisions go from the innermost loop outwards."""
     nest, target = schedule.nests[stage], choose.target
     assert isinstance(target, CpuTarget)
-    sizes = {loop.name: loop.extent for loop in nest.loops if loop.extent > 1}
+    planned = schedule.workload.samples[-1].sizes  # A range is tiled for the largest size that is timed.
+    sizes = {loop.name: max(2, trips(nest, loop, planned)) for loop in nest.loops if loop.extent > 1}
     if not sizes:
         return schedule
     plan = _choose_lanes(Plan(nest.stage, sizes, schedule.constant_buffers(), target), choose)
@@ -114,8 +116,11 @@ def _choose_caches(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) 
         if blockable and plan.vector not in reducing and (_holds_sums(work) or _can_cache(schedule, stage)):
             axis = max(blockable, key=sizes.__getitem__)
             unit = plan.use.extents.get(axis, 1) if plan.use else 1
-            size, inner = sizes[axis], work.points // work.outputs[0].size // sizes[axis]
-            options = [n for n in _shares(size, unit) if n < size and n * inner >= 48 and n * MAX_OUTER_CHAIN >= size]
+            size, inner = sizes[axis], math.prod([sizes[own] for own in reducing if own != axis])
+            longest = next(own.extent for own in work.reduce_axes if own.name == axis)
+            options = [
+                n for n in _shares(size, unit) if n < size and n * inner >= 48 and n * MAX_OUTER_CHAIN >= longest
+            ]
             options.append(size)
             default, describe = (
                 nearest(options, (512 if _holds_sums(work) else 2048) // inner),

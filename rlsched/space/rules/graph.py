@@ -8,6 +8,7 @@ from math import log2
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_narrow
 from rlsched.ir.expr import LARGE_INDEX, Load
+from rlsched.ir.ranges import stage_at
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, inline, reverse_inline, rfactor
 from rlsched.schedule.access import pattern
@@ -112,7 +113,7 @@ def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
 
 def factor_reduction(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     """Offer to cut a long reduction into parts where its outputs are too few to occupy the device."""
-    work, target = schedule.nests[stage].stage, choose.target
+    work, target = stage_at(schedule.nests[stage].stage, schedule.workload.samples[-1].sizes), choose.target
     if not work.reducer or work.group:
         return schedule
     outputs = math.prod(axis.extent for axis in work.axes)

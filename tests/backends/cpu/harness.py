@@ -11,10 +11,12 @@ from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_integer, is_narrow, whole_numbers
 from rlsched.ir.expr import FALSE, TRUE, ZERO, Load, Var, const
+from rlsched.ir.ranges import buffer_at
 from rlsched.ir.rewrite import loads, substitute
 from rlsched.lower.program import For, Instruction, Store, map_statements, when
 from rlsched.measure.check import answers_for
 from rlsched.measure.comparison import mismatch
+from rlsched.runtime.signature import Signature
 from rlsched.schedule.state import SERIAL
 from rlsched.targets import resolve
 
@@ -75,15 +77,20 @@ def check_bounds(program):
     return program.mapped(lambda body: map_statements(body, checked))._replace(outputs=(*program.outputs, _FAULT))
 
 
+def sizes_of(workload, inputs):
+    return dict(zip(workload.symbols, Signature(workload).sizes(inputs), strict=True))
+
+
 def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, apart=False, poison_shows=True):
     """The outputs. A stray access fails an assertion, or faults.
 
     Whole intermediates share one fenced scratch area, or with `apart` each has fences of its own.
     """
-    workload, memory, intermediates = schedule.workload, Fenced(at_end), []
+    sizes = sizes_of(schedule.workload, inputs)
+    workload, memory, intermediates = schedule.workload.at(sizes), Fenced(at_end), []
 
     def as_outputs(program):
-        intermediates.extend(memory.allocate(buffer.nbytes) for buffer in program.temporaries)
+        intermediates.extend(memory.allocate(buffer_at(buffer, sizes).nbytes) for buffer in program.temporaries)
         return program._replace(outputs=program.outputs + program.temporaries, temporaries=())
 
     passes = [*passes, *[(3, as_outputs)] * apart, *[(3, check_bounds)] * instrumented]
@@ -95,6 +102,7 @@ def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, ap
         outputs[output][...] = copies[position]
     before, fault = [copy.tobytes() for copy in copies], np.zeros(1, np.float32)
     addresses = [array.ctypes.data for array in copies + outputs + intermediates + [fault] * instrumented]
+    addresses += sizes.values()
     with mock.patch.object(cpu, "allocate", memory.allocate):
         executable = backends.load(artifact, target)
         executable.setup(addresses)
@@ -107,8 +115,16 @@ def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, ap
     return [output.copy() for output in outputs]
 
 
+def random_sizes(workload, generator):
+    """Often the ends of the ranges."""
+    return {
+        own: int(generator.choice([own.lo, own.hi, *generator.integers(own.lo, own.hi, 3)])) for own in workload.symbols
+    }
+
+
 def random_inputs(workload, seed=0):
     generator = np.random.default_rng(seed)
+    workload = workload.at(random_sizes(workload, generator))
 
     def draw(buffer):
         if is_narrow(buffer.dtype) and is_integer(buffer.dtype):
@@ -122,7 +138,9 @@ def check(schedule, target=HOST, inputs=None, **options):
     """Assert that the kernel agrees with the reference, NaN and infinities included."""
     inputs = random_inputs(schedule.workload) if inputs is None else inputs
     outputs = run(schedule, target, inputs, **options)
-    for actual, (expected, slack) in zip(outputs, answers_for(schedule.workload, inputs), strict=True):
+    for actual, (expected, slack) in zip(
+        outputs, answers_for(schedule.workload.at(sizes_of(schedule.workload, inputs)), inputs), strict=True
+    ):
         wrong = mismatch(actual, expected, None, slack)
         assert not wrong, wrong
     return outputs

@@ -1,14 +1,18 @@
 """Small random workloads with awkward sizes and indices, each with inputs that suit it."""
 
+import contextlib
 import math
+import re
 
 import numpy as np
 
 from rlsched.errors import Error
 from rlsched.ir.expr import ZERO, call, cast, lookup, select
+from rlsched.ir.sizes import varying
 from rlsched.ir.workload import GeneratedGraph
+from rlsched.workloads.operators import MAY_VARY
 from rlsched.workloads.specs import parse_spec
-from tests.backends.cpu.harness import random_inputs
+from tests.backends.cpu.harness import random_inputs, random_sizes
 
 _SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 23, 31, 32, 33, 48, 64, 67)
 _CONVOLUTION = "ci={c},co={d},kernel={r},stride={s},padding={p},channels_last={flag}"
@@ -54,13 +58,25 @@ def random_workload(rng):
     exact = rng.random() < 0.7
     workload = _stencils(rng) if rng.random() < 0.2 else _GraphMaker(rng, exact).workload()
     generator = np.random.default_rng(rng.getrandbits(32))
+    fixed = workload.at(random_sizes(workload, generator))
     if not exact:
-        return workload, [np.asarray(generator.uniform(-1, 1, b.shape), np.float32) for b in workload.inputs]
-    inputs = [np.asarray(generator.integers(-3, 4, b.shape), np.float32) for b in workload.inputs]
+        return workload, [np.asarray(generator.uniform(-1, 1, b.shape), np.float32) for b in fixed.inputs]
+    inputs = [np.asarray(generator.integers(-3, 4, b.shape), np.float32) for b in fixed.inputs]
     if rng.random() < 0.15:
         array = rng.choice(inputs)
         array.flat[rng.randrange(array.size)] = np.nan
     return workload, inputs
+
+
+def with_ranges(spec, rng):
+    """Some of its sizes become the high ends of ranges, where it can still be written so."""
+    for key, size in re.findall(r"(\w+)=(\d+)", spec):
+        if key in MAY_VARY and rng.random() < 0.7:
+            least = rng.choice([1, 1, rng.randint(1, int(size))])
+            with contextlib.suppress(Error):
+                parse_spec(wider := re.sub(rf"\b{key}=", f"{key}={least}..", spec))
+                spec = wider
+    return spec
 
 
 def _library_workload(rng):
@@ -75,9 +91,8 @@ def _library_workload(rng):
             if rng.random() < 0.25:
                 spec, dtype = rng.choice(_OF_INTEGERS), rng.choice(["int8", "uint8"])
                 dtype = rng.choice(["float32", "bfloat16"]) if "quantized" in spec else dtype
-            return parse_spec(
-                spec.format(**sizes, dynamic=rng.randint(0, 1), groups=16 * sizes["c"]) + f",dtype={dtype}"
-            )
+            spec = spec.format(**sizes, dynamic=rng.randint(0, 1), groups=16 * sizes["c"]) + f",dtype={dtype}"
+            return parse_spec(with_ranges(spec, rng) if rng.random() < 0.35 else spec)
         except Error:
             continue  # The window was larger than the image, or the groups did not divide.
 
@@ -85,6 +100,7 @@ def _library_workload(rng):
 def _stencils(rng):
     """Stages that read several earlier ones at nearby points: small regions that overlap, and many consumers."""
     graph, shape = GeneratedGraph(), [rng.choice(_SIZES[3:-2]) for _ in range(rng.randint(1, 2))]
+    shape = [varying(n, 1, size) if rng.random() < 0.3 else size for n, size in enumerate(shape)]
     tensors = [graph.input(shape)]
 
     def read(*axes):

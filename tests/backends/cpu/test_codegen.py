@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import gc
+import mmap
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,7 @@ from rlsched.space import Space
 from rlsched.targets import resolve
 from rlsched.targets.cpu import INSTRUCTION_SETS
 from rlsched.workloads.specs import parse_spec
+from tests.backends.cpu.fuzz import failure_of
 from tests.backends.cpu.harness import HOST, ISAS, check, random_inputs
 
 
@@ -209,3 +211,15 @@ def test_memory_stays_flat_over_builds():
 def test_a_gpu_schedule_is_refused_by_name():
     with pytest.raises(Error, match="use a CUDA target"):
         backends.build(replay(parse_spec("row_sum:m=4,n=4"), [("bind", "out0", "i", "block.x")]), HOST)
+
+
+def test_a_kernel_loads_where_free_pages_lie_gigabytes_apart():
+    def load():
+        artifact = backends.build(Space(parse_spec("softmax:m=64,n=100"), HOST).default.schedule, HOST)
+        kept = [backends.load(artifact, HOST)]
+        blocks = [mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0) for size in [4096] * 20000 + [3 << 30] + [4096] * 2000]
+        for page in blocks[19000:19100:10]:
+            page.close()
+            kept.append(backends.load(artifact, HOST))
+
+    assert not failure_of(load)

@@ -19,13 +19,14 @@ void launch(Triple grid, Triple block, Size shared_bytes, void (*kernel)());
 void run_launches();  // written by the driver
 extern void** buffers;
 
-// Converts to whichever pointer the kernel's parameter is.
+// Converts to whichever pointer the kernel's parameter is, or to a size.
 struct Argument {
   int position;
   template <class T>
   operator T*() const {
     return static_cast<T*>(buffers[position]);
   }
+  operator long long() const { return *static_cast<long long*>(buffers[position]); }
 };
 
 template <class T>

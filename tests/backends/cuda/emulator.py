@@ -18,6 +18,7 @@ from rlsched.measure.check import answers_for
 from rlsched.measure.comparison import mismatch, scale_of
 from rlsched.space.postprocs.verify import verify_cuda
 from rlsched.targets import resolve
+from tests.backends.cpu.harness import random_sizes, sizes_of
 
 SM_90 = resolve("cuda:sm_90")
 ORDERS = ("forward", "reverse")
@@ -75,7 +76,8 @@ def as_library(artifact, runtime_object):
     """With a library that the fake CuPy can load in place of the cubin. Its launches take their shapes as given."""
     lines = [_for_host(artifact.source), "using namespace emulator;", "void emulator::run_launches() {}"]
     for name, parameters in re.findall(r"^(\w+)\((.*)\) \{$", artifact.source, re.MULTILINE):
-        arguments = ", ".join(f"Argument{{{n}}}" for n in range(parameters.count("*")))
+        kinds = ["Argument{{{}}}" if "*" in own else "(long long)buffers[{}]" for own in parameters.split(",") if own]
+        arguments = ", ".join(kind.format(n) for n, kind in enumerate(kinds))
         lines.append(f'extern "C" void launch_{name}(Triple* grid, Triple* block, int bytes, void** pointers) {{')
         lines.append(f"buffers = pointers; launch(*grid, *block, bytes, [] {{ {name}({arguments}); }}); }}")
     with tempfile.TemporaryDirectory() as folder:
@@ -89,9 +91,12 @@ def as_library(artifact, runtime_object):
 
 def emulate(artifact, workload, inputs):
     """The outputs for each of `ORDERS`. Whatever the kernels should write starts as NaN, or -1."""
+    values = sizes_of(workload, inputs)
+    workload = workload.at(values)
     given = [np.asarray(x, buffer.dtype).tobytes() for buffer, x in zip(workload.inputs, inputs, strict=True)]
-    sizes = [buffer.nbytes for buffer in workload.outputs] + [*artifact.folded, *artifact.scratch]
-    contents = given + [b"\xff" * size for size in sizes]
+    contents = given + [b"\xff" * buffer.nbytes for buffer in workload.outputs]
+    contents += [np.int64(value).tobytes() for value in values.values()]
+    contents += [b"\xff" * size for size in (*artifact.folded, *artifact.scratch)]
     for output, position in workload.updates.items():
         contents[len(given) + output] = given[position]
     with tempfile.TemporaryDirectory() as name:
@@ -112,13 +117,17 @@ def emulate(artifact, workload, inputs):
 
 def random_inputs(workload, seed=0):
     generator = np.random.default_rng(seed)
+    workload = workload.at(random_sizes(workload, generator))
     return [np.asarray(generator.standard_normal(buffer.shape), buffer.dtype) for buffer in workload.inputs]
 
 
 def check_artifact(artifact, workload, inputs=None):
     """Raises unless both orders give the reference's outputs, and the same bits. Returns the outputs."""
     inputs = random_inputs(workload) if inputs is None else inputs
-    expected, results = answers_for(workload, inputs), emulate(artifact, workload, inputs)
+    expected, results = (
+        answers_for(workload.at(sizes_of(workload, inputs)), inputs),
+        emulate(artifact, workload, inputs),
+    )
     for order, outputs in zip(ORDERS, results, strict=True):
         for actual, (wanted, slack) in zip(outputs, expected, strict=True):
             # Inputs are of order one, so a lone output that cancels to nearly zero is not held to its own size.

@@ -29,6 +29,7 @@ from rlsched.space.free import offers
 from rlsched.space.postprocs import postprocess
 from rlsched.targets import resolve
 from rlsched.workloads.specs import parse_spec
+from tests.backends.cpu.random_workloads import with_ranges
 from tests.backends.cuda.compiled import ARCHS, compile_checked
 from tests.backends.cuda.emulator import check_artifact, random_inputs, runtime
 
@@ -158,6 +159,7 @@ def random_workload(family, draw):
         return f"{family} {m}x{n}", GRAPHS[family](GeneratedGraph(), m, n)
     spec = family + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in FORMS[family])
     spec += draw.choice([""] * 5 + [",dtype=bfloat16", ",dtype=float16", ",dtype=int8" * ("matmul" in family)])
+    spec = with_ranges(spec, draw) if draw.random() < 0.35 else spec
     return spec, parse_spec(spec)
 
 

@@ -116,6 +116,13 @@ def test_tuning_saving_and_calling_generated_kernels(emulated, tmp_path):
 
 
 @needs_nvrtc
+def test_a_range_is_tuned_and_called_with_its_sizes(emulated):
+    kernel = rlsched.tune("row_sum:m=1..9,n=2..40", target="cuda", trials=1)
+    for x in (np.random.default_rng(0).random(shape, np.float32) for shape in ((1, 2), (9, 40), (5, 33))):
+        np.testing.assert_allclose(kernel(emulated.asarray(x)), x.sum(1), rtol=1e-5)
+
+
+@needs_nvrtc
 def test_a_launch_asks_for_its_dynamic_shared_memory(emulated):
     kernel = rlsched.build(guided("matmul:m=130,n=132,k=70", **LARGE_TILE), target="cuda")
     assert "extern __shared__" in kernel.source
