@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -34,6 +35,8 @@ _MOST_COUNTED = 4096  # shapes
 _COMPILING = forks.lock()
 # While a thread compiles, PyTorch's operators wait this long for Python's lock each. The default is 5 ms.
 _SWITCH_SECONDS = 1e-4
+# A compilation this long leaves a full garbage collection due, which would stall a later request for half a second.
+_LONG_SECONDS = 3
 COMPILER_THREAD = "rlsched compiler"
 
 # Why a call ran in PyTorch, and after the semicolon what to do about it.
@@ -188,12 +191,15 @@ class _Dispatcher:
             self._compiled = sorted(kept, key=lambda own: own.left)
         else:
             trials = options.trials if self._is_urgent else options.later_trials
+            began = time.monotonic()
             with _timed(model):
                 ready = Compilation(self._graph, arguments, call, target)
                 result = ready.check(
                     arguments, call, functools.partial(ready.plan, arguments, options, trials, model.report)
                 )
             self._compiled = [ready, *self._compiled]
+            if self.is_open and time.monotonic() - began > _LONG_SECONDS:
+                gc.collect()
         return ready.outcome, (ready.outcome and ready.outcome.reason) or _RECORDED, result
 
     def _compile_aside(
