@@ -5,7 +5,9 @@ read of as many bytes as the weights that a step uses.
 """
 
 import argparse
+import itertools
 import json
+import operator
 import statistics
 import subprocess
 import sys
@@ -107,14 +109,13 @@ def race(name: str, options: argparse.Namespace) -> None:
     print(report, file=sys.stderr)
     medians = {who: list(map(statistics.median, zip(*own, strict=True))) for who, own in times.items()}
     prompt, step = medians.pop("rlsched")
-    pairs = list(zip(tokens["rlsched"][0].tolist(), tokens["eager"][0].tolist(), strict=False))
+    ours_made, eagers = (tokens[who][0, PROMPT * ("input_ids" in inputs) :].tolist() for who in ("rlsched", "eager"))
+    same = len(list(itertools.takewhile(bool, map(operator.eq, ours_made, eagers))))
     share = statistics.median(bounds) / step
     print(f"{name}: prompt {prompt * 1e3:.0f} ms, step {step * 1e3:.1f} ms, {share:.0%} of the bound")
     for who, own in medians.items():
         print(f"  against {who}: prompt {own[0] / prompt:.2f}x, step {own[1] / step:.2f}x")
-    print(
-        f"  {sum(a != b for a, b in pairs)} tokens differ from eager's; {report.missed.total() - missed} calls missed"
-    )
+    print(f"  the first {same} of {len(eagers)} tokens are eager's; {report.missed.total() - missed} calls missed")
     print(f"  the first two runs took {', '.join(f'{own:.0f} s in {who}' for who, own in first.items())}", flush=True)
 
 

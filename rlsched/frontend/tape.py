@@ -129,6 +129,7 @@ class Nested:
     def __init__(self, tree: Any) -> None:
         self._leaves, self._spec = tree_flatten(tree)
         self.refs = [leaf for leaf in self._leaves if isinstance(leaf, Ref)]
+        self._is_flat = type(tree) is list and tree == self.refs
         self.varies = any(isinstance(leaf, Size) for leaf in self._leaves) or any(ref.varies for ref in self.refs)
 
     def tensors(
@@ -140,6 +141,8 @@ class Nested:
 
     def filled(self, tensors: Sequence[Any], sizes: Sizes | None = None) -> Any:
         """With these in place of the refs, and with `sizes`, numbers in place of what varies."""
+        if self._is_flat:
+            return list(tensors)
         each = iter(tensors)
         leaves = [next(each) if isinstance(leaf, Ref) else leaf for leaf in self._leaves]
         return self._spec.unflatten([value_at(leaf, sizes) for leaf in leaves] if sizes and self.varies else leaves)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from rlsched.frontend.internals import empty_on_cpu
 from rlsched.frontend.tape import VIEW_SCATTERS, Op, Ref, Value, tensor_leaves
 from rlsched.ir.sizes import Sizes
 
@@ -32,6 +33,8 @@ def _fits(ref: Ref, result: torch.Tensor) -> bool:
 
 
 def empty(ref: Ref) -> torch.Tensor:
+    if ref.value.device.type == "cpu":
+        return empty_on_cpu(ref.shape, ref.strides, ref.value.dtype)
     return torch.empty_strided(ref.shape, ref.strides, dtype=ref.value.dtype, device=ref.value.device)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torchao import quantization as ao
 
 import rlsched
+from rlsched.frontend import aten
 from tests.graph.common import compiled
 
 CONFIGS = {
@@ -83,3 +84,20 @@ def test_a_weight_that_outgrows_four_bits_is_compiled_again():
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x))
     assert rlsched.report(fast).served == 2
+
+
+def test_a_graph_that_magnifies_its_roundings_is_kept_unless_it_is_wrong(monkeypatch):
+    def served():
+        torch.compiler.reset()
+        fast = compiled(lambda x: ((x * 7.1).sin() * 7.1).sin().tanh())
+        for _ in range(2):
+            fast(torch.randn(64, 64).bfloat16())
+        return rlsched.report(fast).served
+
+    assert served() == 1
+    with monkeypatch.context() as patch, pytest.warns(match="differed from PyTorch's"):
+        patch.setattr("rlsched.graph.check._MOST_SPREAD", 0)
+        assert served() == 0
+    monkeypatch.setitem(aten._RULES, "tanh", aten._RULES["sigmoid"])
+    with pytest.warns(match="differed from PyTorch's"):
+        assert served() == 0
