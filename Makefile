@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# The tests start hundreds of workers, and without bytecode each compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint pytest conformance fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
+.PHONY: install demo test test-slow lint pytest conformance fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
 .PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-train gpu-race
 
 install: $(VENV)/installed
@@ -25,8 +27,11 @@ lint: install
 	$(BIN)/lint-imports
 
 pytest: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not alone"
-	$(BIN)/pytest -q -m alone
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not alone and not slow"
+	$(BIN)/pytest -q -m alone $$(grep -rl --include='*.py' mark.alone tests)
+
+test-slow: install
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # It resumes from runs/conformance, and writes docs/operators.md.
 conformance: install

@@ -53,6 +53,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     run_python_of(page, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_model_tutorial_shows_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     torch.compiler.reset()  # It remembers which sizes of a Sequential have varied.
@@ -64,6 +65,7 @@ def test_the_model_tutorial_shows_what_it_says(tmp_path, monkeypatch, capsys):
     assert_prints_what_it_quotes(MODEL_TUTORIAL, printed, ["calls of graphs ran in kernels", "missed"])
 
 
+@pytest.mark.slow
 def test_the_agent_tutorial_shows_what_it_says(tmp_path):
     """Its shell blocks are run in order, and a Python block is saved under the name in its first line."""
     environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}

@@ -68,7 +68,7 @@ def sampled_log_seconds(learner, target, temperature):
     return np.mean([hidden_truth(analysis_of(own.candidate, target)) for own in rollouts])
 
 
-@pytest.mark.parametrize("target", [TARGET, GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("target", [TARGET, pytest.param(GPU, marks=pytest.mark.slow)], ids=["cpu", "cuda"])
 def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedules(cores, target):
     """In the median of three seeds, as about one in ten settles on a poor schedule in so short a run."""
     data, gains, greedy = random_timings(target), [], []
@@ -84,6 +84,7 @@ def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedul
     assert np.median(gains) > 0.5 and np.median(greedy) < best_tenth
 
 
+@pytest.mark.slow
 def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(cores):
     agent = learn(new_learner(cores, episodes=1, fit_steps=200), random_timings(), 2)
     analyses = [analysis_of(candidate, TARGET) for candidate in drawn(UNSEEN[0], 60)[1]]
@@ -92,6 +93,7 @@ def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(c
     assert ranking_quality(predicted, truth)["top8_regret"] == 0 and (spread > 0).all()
 
 
+@pytest.mark.slow
 def test_imitation_alone_reproduces_the_only_kernel_that_it_was_shown(cores):
     (_, (teacher,)), task = drawn(SEEN[0], 1), Task(parse_spec(SEEN[0]), TARGET)
     learner, random = new_learner(cores, imitation_share=1, episodes=1, fit_steps=0), np.random.default_rng(0)
@@ -100,6 +102,7 @@ def test_imitation_alone_reproduces_the_only_kernel_that_it_was_shown(cores):
     assert sample(learner.actor.root(task), random, 0).candidate.schedule == teacher.schedule
 
 
+@pytest.mark.slow
 def test_the_weights_depend_on_the_seed_and_not_on_the_workers(cores):
     data = random_timings(count=12)
     with contextlib.closing(Cores(Setup(), 1)) as one:

@@ -64,6 +64,7 @@ def test_every_setting_is_in_the_hparams_tab_and_in_the_manual(run):
         assert shown[name].number_value == value and f"| `{name}` | {value:g} |" in manual
 
 
+@pytest.mark.slow
 def test_a_runs_dataset_has_its_timings(run):
     rows = list(rlsched.dataset(run.folder))
     assert len(rows) == run.figures["records"] and {row.workload.name for row in rows} == set(SPECS)
@@ -83,6 +84,7 @@ def test_the_same_records_seed_and_updates_give_the_same_weights(run, tmp_path):
     assert not all(np.array_equal(first[name], other[name]) for name in first)
 
 
+@pytest.mark.slow
 def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tmp_path):
     def rule(schedule, stage, choose):
         choose(Topic.OTHER, stage, "mine", ("a", "b"), "a")
@@ -109,6 +111,7 @@ def test_training_takes_the_extensions_of_tune_and_outlives_kernels_that_fail(tm
     assert EventAccumulator(str(run.folder)).Reload().Scalars("failures/build_error")[0].value > 0
 
 
+@pytest.mark.slow
 def test_a_workload_is_learned_though_its_plainest_kernel_hangs_which_is_tried_once(tmp_path):
     workload, tries = parse_spec(SPECS[0]), tmp_path / "tries"
     plainest = State.start(workload, targets.resolve("cpu"), plain=True).candidate.schedule.trace
@@ -127,6 +130,7 @@ def test_a_workload_is_learned_though_its_plainest_kernel_hangs_which_is_tried_o
     assert tries.read_text() == ".."  # in a batch, and then alone
 
 
+@pytest.mark.slow
 def test_a_held_out_workload_does_without_random_kernels_that_fail_and_is_named_if_all_do(tmp_path, capsys):
     fragile, broken = "matmul:m=24,n=40,k=16", "row_sum:m=12,n=80"
     (drawn_first,) = drawn(fragile, 1, targets.resolve("cpu"))[1]
@@ -143,6 +147,7 @@ def test_a_held_out_workload_does_without_random_kernels_that_fail_and_is_named_
     assert f"lacks {broken}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_budgets_keep_pace_and_hold_for_one_command(tmp_path):
     budgets = ["--set", "max_timings=12", "--set", "updates=3", "--set", "visit_kernels=4"]
     with pytest.raises(SystemExit) as stopped:
@@ -154,6 +159,7 @@ def test_budgets_keep_pace_and_hold_for_one_command(tmp_path):
     assert (again.budget, again.settings.visit_kernels) == (1.2, 4) and "measured/per_second" in again.figures
 
 
+@pytest.mark.slow
 def test_a_job_is_tried_again_if_its_worker_is_killed(tmp_path):
     def job(_, path):
         if not path.exists():
@@ -174,6 +180,7 @@ def test_training_refuses_the_workers_that_tune_refuses(tmp_path):
             rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", **options)
 
 
+@pytest.mark.slow
 def test_an_interrupted_command_does_not_put_untrained_weights_in_place_of_missing_ones(run, tmp_path):
     def stop(run, activity, done):
         if activity != "saving":
@@ -187,6 +194,7 @@ def test_an_interrupted_command_does_not_put_untrained_weights_in_place_of_missi
     torch.testing.assert_close(trained.stored_agent().networks.state_dict(), opened.agent().networks.state_dict())
 
 
+@pytest.mark.slow
 def test_training_lowers_with_a_users_passes(tmp_path):
     def refuse(program):
         raise ValueError("the pass ran")
@@ -195,6 +203,7 @@ def test_training_lowers_with_a_users_passes(tmp_path):
         rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", passes=[(1, refuse)], minutes=0.02)
 
 
+@pytest.mark.slow
 def test_free_mode_trains_on_bare_primitives_and_its_policy_tunes(tmp_path):
     run = rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", mode="free", minutes=0.05)
     (records,) = run.data(run.records()).values()
@@ -208,6 +217,7 @@ def test_held_out_workloads_never_reach_the_records(run):
     assert {workload.name for workload, _ in run.records().contents()} <= set(SPECS)
 
 
+@pytest.mark.slow
 def test_missing_weights_are_learned_again_from_the_records(run, tmp_path):
     """The stored times are replaced by a rule that the analytic model does not know, so only learning can fit them."""
     folder = shutil.copytree(run.folder, tmp_path / "copy")
@@ -314,6 +324,7 @@ def test_curves_take_geometric_means_over_seeds_and_workloads():
     ]
 
 
+@pytest.mark.slow
 def test_shares_are_of_the_fastest_kernel_in_the_same_timing():
     anchor, *kernels = [SimpleNamespace(digest=str(n), seconds=3.0 if n == 0 else 1.0 + n) for n in range(60)]
     timings = []

@@ -83,6 +83,7 @@ def test_tune_prints_one_json_object_and_show_explains_the_winner():
     assert "== source ==" not in from_file
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_tune_reports_the_best_and_the_next_run_resumes():
     store = home() / "records.sqlite"
     out, err = interrupt(start("tune", SPEC, *QUICK, "--trials", "10000", "--json"), store)
@@ -92,6 +93,7 @@ def test_ctrl_c_in_tune_reports_the_best_and_the_next_run_resumes():
     assert f"{kept + 1} trials (1 new)" in run("tune", SPEC, *QUICK, "--trials", str(kept + 1))
 
 
+@pytest.mark.slow
 def test_training_survives_ctrl_c_resumes_and_guides_a_tune(tmp_path):
     command, store = ("train", SPEC, "--target", "cpu", "--out", "run"), tmp_path / "run" / "records.sqlite"
     assert "the same command resumes it" in interrupt(start(*command, "--minutes", "5"), store)[0]

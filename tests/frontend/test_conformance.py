@@ -15,7 +15,8 @@ def listed():
 
 
 @pytest.mark.parametrize(
-    ("kind", "count", "run"), [(RIGHT, 16, by_kernel), (RIGHT, 120, by_reference), (REFUSED, 40, by_kernel)]
+    ("kind", "count", "run"),
+    [(RIGHT, 16, by_kernel), pytest.param(RIGHT, 120, by_reference, marks=pytest.mark.slow), (REFUSED, 40, by_kernel)],
 )
 def test_operators_are_as_the_manual_lists_them(kind, count, run):
     ops = operators()

@@ -343,6 +343,7 @@ def test_masks_and_integers_can_be_inputs():
     check(lambda x, mask, n: x.where(mask, n) + n * 2, [x, x > 0, torch.arange(5, dtype=torch.int32)])
 
 
+@pytest.mark.slow
 def test_a_long_chain_traces_up_to_the_stage_limit():
     def chain(length):
         def fn(x):

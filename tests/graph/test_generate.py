@@ -22,7 +22,11 @@ def t5():
 
 @pytest.mark.parametrize(
     ("make", "options"),
-    [(llama, {"num_beams": 2}), (llama, {"cache_implementation": "static"}), (t5, {})],
+    [
+        pytest.param(llama, {"num_beams": 2}, marks=pytest.mark.slow),
+        (llama, {"cache_implementation": "static"}),
+        pytest.param(t5, {}, marks=pytest.mark.slow),
+    ],
     ids=["beams", "static cache", "encoder and decoder"],
 )
 def test_each_step_of_a_padded_batch_is_one_native_call(make, options, monkeypatch):

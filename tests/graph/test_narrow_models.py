@@ -63,7 +63,7 @@ def test_a_model_under_autocast():
     torch.testing.assert_close(served(function, x), function(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_quantised_model_keeps_its_weights_narrow(name, dtype):
     exact, x = layers().to(dtype), torch.randn(2, 5, 64).to(dtype)

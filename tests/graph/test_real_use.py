@@ -200,6 +200,7 @@ def test_an_offset_from_the_start_of_a_storage():
             assert_same(fast(whole[start : start + 12]), function(whole[start : start + 12]))
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_never_stops_a_model(monkeypatch):
     def served():
         torch.compiler.reset()

@@ -90,6 +90,7 @@ with locks.{}:
 
 
 @pytest.mark.parametrize("held", ["exclusive_use(targets.resolve('cpu'))", "sharing_the_cpu()"])
+@pytest.mark.slow
 def test_a_timing_waits_for_another_processs_timing_or_build(closing, monkeypatch, tmp_path, held):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -150,6 +151,7 @@ def test_stored_failures_whose_cause_may_have_passed_are_tried_again(closing):
     assert list(Session(ADD, CPU, store).trials) == ["good", "run crash", "wrong result"]
 
 
+@pytest.mark.slow
 def test_seconds_do_not_wait_for_a_slow_reference(closing, monkeypatch, tmp_path):
     def allocate(workload):
         time.sleep(600 * (tmp_path / "slow").exists())

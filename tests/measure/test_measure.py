@@ -141,6 +141,7 @@ def test_only_the_guilty_run_fails_and_its_worker_is_replaced(closing, bad, kind
     assert runner.run(GOOD, ADD, CPU) > 0
 
 
+@pytest.mark.slow
 def test_a_slow_build_does_not_use_up_the_time_to_run(closing):
     builder = closing(Builder(export=lambda artifact: time.sleep(0.8) or artifact))
     session = Session(ADD, CPU, None, builder, closing(Runner(timeout=0.7, evaluate=lambda run: [1.0])))
@@ -284,6 +285,7 @@ def test_the_best_wins_though_the_clock_ran_slow_while_it_was_first_timed(closin
     assert session.best() == record == Session(ADD, CPU, session.records, runner=session.runner).best()
 
 
+@pytest.mark.slow
 def test_a_finalist_that_crashes_when_timed_again_gives_way(closing, tmp_path):
     flaky = backends.build(tiled(2), CPU).digest
 
@@ -314,6 +316,7 @@ def test_a_passed_deadline_ends_the_batch_once_one_kernel_works(runner):
     assert kinds(session.measure([(tiled(factor), {}) for factor in (2, 4, 8)], deadline=0)) == [None]
 
 
+@pytest.mark.slow
 def test_an_abandoned_reference_does_not_hold_up_or_fail_the_next_workload(closing):
     def allocate(workload):
         time.sleep(60 * (workload.inputs[0].shape != (1024,)))

@@ -102,6 +102,7 @@ def test_whatever_a_time_depends_on_is_in_the_key(store, monkeypatch):
     assert store.find(matmul(), setting_of(sm_90))
 
 
+@pytest.mark.slow
 def test_eight_processes_make_and_share_one_store():
     writers = [
         subprocess.Popen([sys.executable, "-c", WRITER, str(n), "25"], stdout=subprocess.DEVNULL) for n in range(8)
@@ -197,5 +198,6 @@ def test_a_read_only_home_is_explained():
 
 
 @pytest.mark.parametrize(("command", "count"), [("tune", 4), ("train", 2)])
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(command, count):
     assert kill_repeatedly(command, count, seed=0, longest=0.8) > 0

@@ -62,9 +62,11 @@ def test_its_description_gives_exact_sums_with_tails(intrinsic):
     np.testing.assert_array_equal(actual, evaluate(schedule.workload, inputs)[0])
 
 
-@each_intrinsic
-def test_the_rules_schedules_are_right_anywhere_and_compile_to_the_instruction(intrinsic, monkeypatch):
-    schedules = by_the_rules(intrinsic, monkeypatch)[:2]
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(n % 3)) for n, name in enumerate(INTRINSICS)]
+)
+def test_the_rules_schedules_are_right_anywhere_and_compile_to_the_instruction(name, monkeypatch):
+    schedules = by_the_rules(intrinsic := INTRINSICS[name], monkeypatch)[:2]
     drawn = schedules[-1]
     check(replay(drawn.workload, json.loads(json.dumps(drawn.trace))), HOST, instrumented=True)
     source = backends.build(schedules[0], having(intrinsic)).source

@@ -262,6 +262,7 @@ def test_reported_workloads_build_with_their_published_shapes():
     assert {name: [b.shape for b in workloads[name].inputs + workloads[name].outputs] for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_the_packages_policy_learned_from_nothing_that_results_are_reported_on(tmp_path):
     learned = {workload for workload, _ in unpack("cpu", tmp_path).records().contents()}
     reported = [*suites.unseen(), *suites.RACE.values(), *suites.suite("all").held_out]

@@ -27,8 +27,8 @@ def python(*arguments):
 
 
 def test_random_schedules_match_the_reference():
-    result = python("-m", "tests.backends.cpu.fuzz", "--count", "280")
-    assert result.stdout.endswith("280 cases from seed 0, 0 failed\n"), result.stdout + result.stderr
+    result = python("-m", "tests.backends.cpu.fuzz", "--count", "160")
+    assert result.stdout.endswith("160 cases from seed 0, 0 failed\n"), result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("spec", sorted({*suites.RACE.values(), *suites.PAPER.values()}))

@@ -9,6 +9,7 @@ from tests.measure.cluster.nodes import can_isolate, run_isolated
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+@pytest.mark.slow
 def test_two_nodes_of_which_one_is_killed():
     if not can_isolate() or len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores, unshare and ip")
