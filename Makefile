@@ -40,6 +40,7 @@ conformance: install
 fuzz: install
 	$(BIN)/python -m tests.backends.cpu.fuzz --count 22000
 	$(BIN)/python -m tests.backends.cuda.fuzz --count 2000
+	$(BIN)/python -m tests.backends.cuda.fuzz --count 2000 --tensor-cores
 	$(BIN)/python -m tests.graph.fuzz --count 300
 
 endurance: $(VENV)/bench-installed

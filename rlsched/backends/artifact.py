@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # Part of every record's key. Increment a version with any change that alters the speed of an unchanged schedule.
-CODEGEN_VERSIONS = {"cpu": 1, "cuda": 2}
+CODEGEN_VERSIONS = {"cpu": 1, "cuda": 3}
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,11 @@
 """Casts to and from the narrow types that machines lack, as arithmetic on their bits. Floats round to nearest even."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
+from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Call, Const, Expr, call, cast, select
 
 
@@ -21,6 +25,14 @@ def by_bits(conversion: Call) -> Expr | None:
     if dtype in ("bfloat16", "float16"):
         return _as(Call("cast", ((_to_bfloat16 if dtype == "bfloat16" else _to_float16)(x),), "int16"), dtype)
     return None
+
+
+def packed(values: Sequence[Expr]) -> Expr:
+    """The 32 bits of these values side by side, the first lowest."""
+    bits = 32 // len(values)
+    whole = [cast(_as(x, f"int{bits}") if is_float(x.dtype) else x, "int32") for x in values]
+    parts = [_op("shl", _op("bitand", x, (1 << bits) - 1), n * bits) if bits < 32 else x for n, x in enumerate(whole)]
+    return functools.reduce(functools.partial(_op, "bitor"), parts)
 
 
 def _as(x: Expr, dtype: str) -> Expr:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlsched.ir.buffer import REGISTER
-from rlsched.ir.expr import FALSE, INDEX, TRUE, Affine, Call, Expr, Hole, Load, Var, affine, call, cast, const
+from rlsched.ir.expr import FALSE, INDEX, TRUE, Affine, Call, Expr, Hole, Load, Var, affine, call, cast, const, select
 
 
 def children(expr: Expr) -> Sequence[Expr]:
@@ -116,3 +116,9 @@ def masked(expr: Expr, mask: Expr) -> Expr:
     return rewrite_loads(
         expr, lambda load: load if load.buffer.scope == REGISTER else Load(load.buffer, load.indices, load.mask & mask)
     )
+
+
+def zero_unless(expr: Expr, mask: Expr) -> Expr:
+    """`expr` where `mask` holds. Elsewhere it is zero, and reads no memory."""
+    value = masked(expr, mask)
+    return value if isinstance(value, Load) else select(mask, value, const(0, value.dtype))

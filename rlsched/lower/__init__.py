@@ -71,7 +71,7 @@ def steps(schedule: Schedule, target: Target, passes: Sequence[tuple[int, Pass]]
         *custom(0),
         ("<flatten>", lambda program: program.mapped(builtin.flatten)),
         *custom(1),
-        ("<vectorize>", lambda program: program.mapped(lambda body: builtin.vectorize(body, target.lanes))),
+        ("<vectorize>", lambda program: program.mapped(lambda body: builtin.vectorize(body, target.most_lanes))),
         ("<unroll>", lambda program: program.mapped(builtin.unroll) if target.kind == "cpu" else program),
         *custom(2),
         ("<cleanup>", lambda program: program.mapped(builtin.clean_up)),

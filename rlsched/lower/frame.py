@@ -53,9 +53,12 @@ class Frame:
 
         local = self._indices(nest.loops, ())
         reduces = {loop.axis: loop.reduces for _, parts in [("", nest.loops), *nest.derived] for loop in parts}
+        self.region_guards = pending([*self._guards[False], *(local[name] < nest.extent_of(name) for name in local)])
+        self.ends: dict[str, Expr] = {}  # by axis, the guard that keeps it from running past its end
         for name, index in local.items():
             extent, limit = nest.extent_of(name), self._limits.get(name)
-            self._guards[reduces[name]].append(index < (limit if limit is not None and limit.hi <= extent else extent))
+            self.ends[name] = index < (limit if limit is not None and limit.hi <= extent else extent)
+            self._guards[reduces[name]].append(self.ends[name])
         stage = nest.stage
         self.axes = {a: local[a.name] + self._corner.get(a.name, ZERO) for a in stage.axes + stage.reduce_axes}
         for axis in stage.axes:
@@ -76,7 +79,8 @@ class Frame:
         return Step(var, loop)
 
     def _levels(self, run: Sequence[Loop]) -> list[list[Step]]:
-        room = MAX_CHAIN
+        # A tensor core adds one instruction's products at once, but rounds toward zero, so its errors do not cancel.
+        room = MAX_OUTER_CHAIN * core.depth if (core := self.nest.tensor_core) else MAX_CHAIN
         for _, loop in self.tile:
             if loop.reduces and loop.kind is not VECTOR:
                 room = max(1, room // loop.extent)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import FALSE, ZERO, Expr, Load, Var, affine, all_of, const, select
-from rlsched.ir.rewrite import masked, rewrite_loads, substitute, substituter
+from rlsched.ir.expr import FALSE, ZERO, Expr, Load, Var, affine, all_of, const
+from rlsched.ir.rewrite import rewrite_loads, substitute, substituter, zero_unless
 from rlsched.lower.guards import Guards
 from rlsched.lower.program import Body, For, Instruction, Store, when
 from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR
@@ -29,8 +29,7 @@ def instructions(
     for n, own in enumerate(intrinsic.operands):
         others = {loops[axis] for axis in axes if axis not in own.vars}
         mask = all_of(guard for guard in inner if guard.vars.isdisjoint(others))
-        value = masked(operands[n], mask)
-        operands[n] = value if isinstance(value, Load) else select(mask, value, const(0, value.dtype))
+        operands[n] = zero_unless(operands[n], mask)
     body: Body = ()
     renamed = _own_loops(intrinsic)
     for corner in itertools.product(*(range(0, loops[axis].extent, axis.extent) for axis in axes)):

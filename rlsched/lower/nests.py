@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, as_expr, call, cast, const, select
-from rlsched.ir.rewrite import masked, rewrite_loads, substitute
+from rlsched.ir.rewrite import masked, rewrite_loads, substitute, zero_unless
 from rlsched.ir.sizes import length_of
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards, pending, shorten, versions
 from rlsched.lower.pipeline import pipelined
 from rlsched.lower.program import Barrier, Body, For, Program, Store, allocate, when
 from rlsched.lower.reduction import Reduction
+from rlsched.lower.tensor_cores import TensorCoreReduction
 from rlsched.schedule.bounds import region_sizes
-from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule
-from rlsched.schedule.tile import pipeline_of, storage_of
+from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule, note
+from rlsched.schedule.tensor_cores import is_zero_filled
+from rlsched.schedule.tile import pipeline_of, row_bytes, storage_of
 from rlsched.targets import Target
 from rlsched.targets.threads import WORTH_THREADS
 
@@ -34,7 +36,14 @@ def build_nests(schedule: Schedule, target: Target) -> Program:
     kept, temporaries = tuple(buffers[True]), tuple(buffers[False])
     points = sum(math.prod(map(length_of, stage.all_axes)) for stage in workload.stages)
     is_small = as_expr(points) < WORTH_THREADS if workload.symbols else FALSE
-    return Program(workload.inputs, workload.outputs, kept, temporaries, setup, main, workload.symbols, is_small)
+    swizzled = tuple(
+        (name, row_bytes(storage_of(nest, nest.stage.outputs[0])))
+        for name, nest in schedule.nests.items()
+        if nest.is_swizzled
+    )
+    return Program(
+        workload.inputs, workload.outputs, kept, temporaries, setup, main, workload.symbols, is_small, swizzled
+    )
 
 
 class NestBuilder:
@@ -69,8 +78,13 @@ class NestBuilder:
         return [self.place(Load(buffer, index, TRUE)) for buffer in frame.nest.stage.outputs]
 
     def nest(self, nest: Nest, corner: Sequence[Expr], known: Known) -> Body:
-        frame = self._frames[nest.stage.name] = Frame(nest, corner, self.target.lanes)
+        frame = self._frames[nest.stage.name] = Frame(nest, corner, self.target.most_lanes)
         guards = pending([*frame.spatial_guards, *self._clips(frame)])
+        if is_zero_filled(self.schedule, nest):
+            is_inside = all_of(guard for guard in guards if guard not in frame.region_guards)
+            guards = frame.region_guards
+        else:
+            is_inside = TRUE
         if FALSE in guards:
             return ()
 
@@ -80,7 +94,7 @@ class NestBuilder:
 
             def fetch(guards: Guards, _: Known) -> Body:
                 (place,), mask = self.results(frame), all_of(guards)
-                value = masked(self.value(frame, nest.stage.values[0]), mask)
+                value = masked(zero_unless(self.value(frame, nest.stage.values[0]), is_inside), mask)
                 return () if mask is FALSE else (Store(Load(place.buffer, place.indices, mask), value),)
 
             if nest.stage.into:
@@ -91,7 +105,7 @@ class NestBuilder:
             return versions(guards, known, lambda rest: self.loops(frame, frame.tile, rest, known, store))
 
         if nest.stage.reducer:
-            return Reduction(self, frame).build(guards, known)
+            return (TensorCoreReduction if nest.tensor_core else Reduction)(self, frame).build(guards, known)
         return self.loops(frame, frame.outer, guards, known, elementwise)
 
     def _scatter(self, frame: Frame, guards: Guards, known: Known) -> Body:
@@ -154,7 +168,8 @@ class NestBuilder:
 
             if attached and (pipeline := pipeline_of(self.schedule, loop)):
                 fills = [self._attached_nest(frame, child, deeper) for child in attached]
-                return pipelined(var, extent, fills, rest(guards), pipeline, self.target.lanes)
+                is_last = bool(note(loop.notes, "fetch_last"))
+                return pipelined(var, extent, fills, rest(guards), pipeline, is_last, self.target.most_lanes)
             body = checked(guards, deeper, lambda guards: self._around(frame, attached, deeper, lambda: rest(guards)))
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
                 return when(extent > 0, body)

@@ -23,11 +23,18 @@ from rlsched.schedule.tile import ring_of, vector_width
 
 
 def pipelined(
-    var: Var, extent: Expr, fills: Sequence[tuple[list[Buffer], Body]], work: Body, depth: int, lanes: int
+    var: Var,
+    extent: Expr,
+    fills: Sequence[tuple[list[Buffer], Body]],
+    work: Body,
+    depth: int,
+    fetches_last: bool,
+    lanes: int,
 ) -> Body:
     """The loop `for var in range(extent): fills; barrier; work; barrier`, with one barrier and its loads hidden.
 
-    At depth 1 the next tiles wait in registers. At more, asynchronous copies run `depth - 1` iterations ahead.
+    At depth 1 the next tiles wait in registers. At more, asynchronous copies run `depth - 1` iterations ahead, and
+    with `fetches_last` each iteration starts its own after its work, which tensor cores may still be doing.
     """
     rings = {buffer: ring_of(buffer, depth) for buffers, _ in fills for buffer in buffers}
 
@@ -49,9 +56,10 @@ def pipelined(
         first = Var(f"{var.name}.first", depth - 1)
         start = For(first, const(first.extent), UNROLLED, (*when(first < extent, fill_at(first + 0)), commit))
         # The barrier makes the other threads' copies visible, and frees the buffer that the last iteration read.
-        ahead = when(var + (depth - 1) < extent, fill_at(var + (depth - 1)))
-        loop = For(var, extent, SERIAL, (Await(depth - 2), Barrier(), *ahead, commit, *in_turn(work)))
-        return allocate(list(rings.values()), (start, loop, Barrier()))
+        ahead = (*when(var + (depth - 1) < extent, fill_at(var + (depth - 1))), commit)
+        both = in_turn(work) + ahead if fetches_last else ahead + in_turn(work)
+        loop = For(var, extent, SERIAL, (Barrier(), *both, Await(depth - 2)))
+        return allocate(list(rings.values()), (start, Await(depth - 2), loop, Barrier()))
     registers: list[Buffer] = []
     fetch, store = _through_registers(fill_at(var + 1), [], registers, lanes)
     more = var + 1 < extent

@@ -74,7 +74,15 @@ class AllReduce(NamedTuple):
     reducer: Reducer
 
 
-Statement = For | If | Store | Instruction | Allocate | Barrier | Commit | Await | AllReduce
+class Invoke(NamedTuple):
+    """Calls one of the CUDA back end's helpers, such as a tensor core's product, on the addresses of `places`."""
+
+    helper: str
+    constants: tuple[int, ...] = ()
+    places: tuple[Load, ...] = ()
+
+
+Statement = For | If | Store | Instruction | Invoke | Allocate | Barrier | Commit | Await | AllReduce
 Body = tuple[Statement, ...]
 
 
@@ -89,6 +97,7 @@ class Program(NamedTuple):
     kernels: tuple[Body, ...]
     symbols: tuple[Symbol, ...] = ()
     is_small: Expr = FALSE  # whether the call's sizes leave too little work for threads
+    swizzled: tuple[tuple[str, int], ...] = ()  # the names of those buffers, and the bytes of their rows
 
     def mapped(self, change: Callable[[Body], Body]) -> Program:
         """With `change` applied to the body of every kernel."""
@@ -132,7 +141,7 @@ def expressions(body: Body) -> Iterator[Expr]:
                 yield from (statement.place, statement.value)
             case Instruction():
                 yield from (statement.place, *statement.operands)
-            case AllReduce():
+            case AllReduce() | Invoke():
                 yield from statement.places
 
 
@@ -168,8 +177,9 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
                 result.append(For(var, change(extent), kind, map_expressions(inner, change), notes))
             case Allocate(buffer, inner):
                 result.append(Allocate(buffer, map_expressions(inner, change)))
-            case AllReduce(places, reducer):
-                result.append(AllReduce(tuple(p for p in map(change, places) if isinstance(p, Load)), reducer))
+            case AllReduce() | Invoke():
+                places = tuple(own for own in map(change, statement.places) if isinstance(own, Load))
+                result.append(statement._replace(places=places))
             case _:
                 result.append(statement)
     return tuple(result)
@@ -197,6 +207,8 @@ def _format(body: Body, indent: str) -> Iterator[str]:
             case Allocate(buffer, inner):
                 yield f"{indent}{buffer.name} = {buffer.scope}{list(buffer.shape)}"
                 yield from _format(inner, indent)
+            case Invoke(helper, constants, places):
+                yield f"{indent}{helper}({', '.join([*map(format_expr, places), *map(str, constants)])})"
             case Barrier():
                 yield f"{indent}barrier()"
             case Commit(buffers):

@@ -38,7 +38,7 @@ class Reduction:
         self.index = tuple(affine([(var, 1)]) for var, _ in self.held)
         self.shape = [var.extent for var, _ in self.held]
         if self.vector:
-            self.width = vector_width(self.shape[-1], builder.target.lanes)
+            self.width = vector_width(self.shape[-1], builder.target.most_lanes)
             self.shape[-1] += -self.shape[-1] % self.width
         self.threads = [var for var, loop in frame.outer if loop.reduces and loop.kind in THREADS]
         self.passes = {
@@ -58,7 +58,7 @@ class Reduction:
     def _without_group(self) -> tuple[list[list[Step]], list[Step] | None]:
         """The levels of the run, and apart from them the steps through one group, if its terms are added first."""
         nest, (*outer, last) = self.frame.nest, self.frame.levels
-        if (cut := group_cut(nest)) is None or self.builder.target.kind != "cpu":
+        if (cut := group_cut(nest)) is None or not (self.builder.target.kind == "cpu" or nest.tensor_core):
             return self.frame.levels, None
         count = len(last) - (len(nest.loops) - len(self.frame.tile) - cut)
         return [*outer, last[:count]], last[count:]
@@ -186,7 +186,7 @@ class Reduction:
             if level + 1 == len(self.levels) and self.group is not None:
                 return when(all_of(reduce_guards), self._add_group(places[0], self.group, guards, known))
             if level + 1 == len(self.levels):
-                return versions(reduce_guards, known, functools.partial(self._update, places, guards, known))
+                return self._versions(reduce_guards, known, functools.partial(self._update, places, guards, known))
             partial = self._registers(f"acc{level + 1}")
             add = self._assign(places, self.reducer.apply(places, self._at(partial)))
             body = self._accumulate(level + 1, partial, guards, reduce_guards, known)
@@ -204,9 +204,7 @@ class Reduction:
         (place,) = self._at(sums := self._registers("group", term.dtype))
 
         def add_terms(_: Guards, known: Known) -> Body:
-            if self.match:
-                return self._instructions(place, guards, known)
-            return self._each(self.frame.tile, guards, known, (Store(place, place + self._read(term)),))
+            return self._add_terms(place, term, guards, known)
 
         start = self._each(self.held, (), known, (Store(place, const(0, term.dtype)),))
         scaled = total + cast(place, "float32") * self._read(scale)
@@ -215,6 +213,14 @@ class Reduction:
             scaled += self._read(offset * terms)
         finish = self._each(self.held, guards, known, (Store(total, scaled),))
         return allocate(sums, start + self.builder.loops(self.frame, steps, (), known, add_terms) + finish)
+
+    def _add_terms(self, place: Load, term: Expr, guards: Guards, known: Known) -> Body:
+        if self.match:
+            return self._instructions(place, guards, known)
+        return self._each(self.frame.tile, guards, known, (Store(place, place + self._read(term)),))
+
+    def _versions(self, guards: Guards, known: Known, build: Callable[[Guards], Body]) -> Body:
+        return versions(guards, known, build)
 
     def _instructions(self, place: Load, guards: Guards, known: Known, adds_zero: bool = False) -> Body:
         match, tile, intrinsic = self.match, self.frame.tile, self.frame.nest.intrinsic

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.dtypes import is_float, is_integer, is_narrow, whole_numbers
+from rlsched.ir.dtypes import is_float, is_integer, is_narrow, whole_numbers, wide
 from rlsched.ir.expr import COMPARISONS, Call, Load
 from rlsched.ir.reference import evaluate
 from rlsched.ir.rewrite import loads, nodes
@@ -133,6 +133,12 @@ def inputs_and_answers(
     return inputs, answers
 
 
+def _comparable(answer: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounded to an output's dtype, and held in one that every device has."""
+    with np.errstate(over="ignore"):
+        return answer.astype(dtype, copy=False).astype("uint8" if dtype == "bool" else wide(dtype), copy=False)
+
+
 class Bench:
     """One workload's arrays on the device. `xp` is NumPy or CuPy. `shared` are another's blocks, by position."""
 
@@ -155,10 +161,9 @@ class Bench:
             array[...] = xp.asarray(values.view(array.dtype))
         self._originals = [own if n in shared else own.copy() for n, own in enumerate(self.blocks[: len(inputs)])]
         self._outputs = arrays[len(inputs) :]
-        # Narrow results are compared on the host, which has their types.
         self._answers = [
-            own if is_narrow(buffer.dtype) else xp.asarray(own.astype(output.dtype, copy=False))
-            for (own, _), buffer, output in zip(answers, workload.outputs, self._outputs, strict=True)
+            xp.asarray(_comparable(own, buffer.dtype))
+            for (own, _), buffer in zip(answers, workload.outputs, strict=True)
         ]
         self._limits = [(scale_of(values), xp.asarray(slack) if np.ndim(slack) else slack) for values, slack in answers]
         self.addresses = [array.ctypes.data if xp is np else array.data.ptr for array in arrays]
@@ -196,8 +201,10 @@ class Bench:
             block, output, answer = self.blocks[inputs + n], self._outputs[n], self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
-            if is_narrow(buffer.dtype):
-                output = (output if self._xp is np else output.get()).view(buffer.dtype)
-            if wrong := mismatch(output, answer, *self._limits[n]):
+            if buffer.dtype == "bfloat16":  # CuPy may lack the type.
+                output = (output.astype("uint32") << 16).view("float32")
+            elif is_narrow(buffer.dtype):
+                output = output.view(buffer.dtype.replace("uint4", "uint8")).astype(answer.dtype)
+            if wrong := mismatch(output, answer, *self._limits[n], buffer.dtype):
                 return buffer.name + wrong
         return None

@@ -37,24 +37,26 @@ def scale_of(expected: np.ndarray) -> float:
     return float(sizes[sizes <= max(_OUTLIER * quartile, 1)][-1])
 
 
-def mismatch(actual: Any, expected: Any, scale: float | None = None, slack: Any = 0) -> str | None:
+def mismatch(actual: Any, expected: Any, scale: float | None = None, slack: Any = 0, dtype: str = "") -> str | None:
     """Describes the first wrong element, as "[1, 2] is 3.0, and should be 4.0". None if all are right.
 
     The arrays have one shape. NaN, infinities, integers and booleans must match exactly. CuPy arrays need `scale`,
     which is otherwise `scale_of(expected)`. A narrow float may also be the next one, and any number `slack` away, which
-    may be an array.
+    may be an array. `dtype` is what both arrays were widened from, if they were.
     """
     step = tiny = 0.0
-    if is_float(dtype := actual.dtype.name) and is_narrow(dtype):
+    if is_float(dtype := dtype or actual.dtype.name) and is_narrow(dtype):
         step, tiny = spacing(dtype), float(np.ones((), np.uint16).view(dtype))
+    if step and actual.dtype.name == dtype:
         with np.errstate(over="ignore"):
             actual, expected = (own.astype(dtype, copy=False).astype(np.float32) for own in (actual, expected))
     is_rounded = expected.dtype.kind == "f"
     if is_rounded and scale is None:
         scale = scale_of(expected)
     ours, theirs = actual.reshape(-1), expected.reshape(-1)
-    for start in range(0, theirs.size, _PIECE):
-        a, b = ours[start : start + _PIECE], theirs[start : start + _PIECE]
+    piece = _PIECE if isinstance(theirs, np.ndarray) else 16 * _PIECE  # Each piece costs a wait for the GPU.
+    for start in range(0, theirs.size, piece):
+        a, b = ours[start : start + piece], theirs[start : start + piece]
         with np.errstate(all="ignore"):
             # Nearly always every error is within the smallest tolerance, which is much quicker to see.
             if is_rounded and scale and max((error := a - b).max(), -error.min()) <= TOLERANCE * scale:
@@ -65,7 +67,7 @@ def mismatch(actual: Any, expected: Any, scale: float | None = None, slack: Any 
                 right |= abs(a - b) / abs(b).clip(scale, None) <= TOLERANCE
                 right |= (a != a) & (b != b)
             if step or np.ndim(slack) or slack:
-                room = slack.reshape(-1)[start : start + _PIECE] if np.ndim(slack) else slack
+                room = slack.reshape(-1)[start : start + piece] if np.ndim(slack) else slack
                 right |= abs(a.astype(float) - b) - step * abs(b) <= room + tiny + TOLERANCE * is_rounded * (scale or 0)
         if not right.all():
             at = start + int(right.argmin())

@@ -4,7 +4,7 @@ from rlsched.schedule.decomposition import decompose_reduction
 from rlsched.schedule.intrinsics import tensorize
 from rlsched.schedule.loops import annotate, bind, fuse, parallel, reorder, split, unroll, vectorize
 from rlsched.schedule.operands import cache_operand
-from rlsched.schedule.placement import compute_at, storage_align, transform_layout
+from rlsched.schedule.placement import compute_at, storage_align, swizzle, transform_layout
 from rlsched.schedule.reverse_placement import reverse_compute_at
 from rlsched.schedule.stages import cache_read, cache_write, inline, reverse_inline, rfactor
 from rlsched.schedule.state import Schedule
@@ -29,6 +29,7 @@ __all__ = [
     "rfactor",
     "split",
     "storage_align",
+    "swizzle",
     "tensorize",
     "transform_layout",
     "unroll",

@@ -9,8 +9,10 @@ from rlsched.ir.dtypes import holds
 from rlsched.ir.expr import Call, Expr, Var, cast, narrowest
 from rlsched.ir.stage import REDUCERS, Stage
 from rlsched.schedule.state import UNROLLED, VECTOR, Nest, Schedule
+from rlsched.schedule.tensor_cores import fitted
 from rlsched.schedule.tile import group_cut, tile_cuts
 from rlsched.targets import INTRINSICS, Intrinsic
+from rlsched.targets.tensor_cores import TENSOR_CORES
 
 
 class Match(NamedTuple):
@@ -85,9 +87,14 @@ def tensorize(schedule: Schedule, stage: str, intrinsic: str) -> Schedule:
     The tile must start with an unrolled reduction loop of the intrinsic's depth, and end with loops that are multiples
     of its results: a vector loop, after an unrolled one if those are a matrix. Operands are gathered from any layout,
     and are fastest in the intrinsic's own. A CPU without the instruction computes the same with plain vectors.
+
+    On a GPU, name a tensor core such as "mma.bf16". The tile then belongs to all the threads along thread.x.
     """
+    if isinstance(intrinsic, str) and intrinsic in TENSOR_CORES:
+        fitted(nest := schedule.nest(stage)._replace(intrinsic=None, tensor_core=TENSOR_CORES[intrinsic]))
+        return schedule.after(("tensorize", stage, intrinsic), nest)
     if not isinstance(intrinsic, str) or intrinsic not in INTRINSICS:
-        remedy = suggest(str(intrinsic), INTRINSICS)
+        remedy = suggest(str(intrinsic), [*INTRINSICS, *TENSOR_CORES])
         raise ScheduleError(f"there is no intrinsic {intrinsic!r}; call register_intrinsic first, or {remedy}")
-    matched(nest := schedule.nest(stage)._replace(intrinsic=INTRINSICS[intrinsic]))
+    matched(nest := schedule.nest(stage)._replace(intrinsic=INTRINSICS[intrinsic], tensor_core=None))
     return schedule.after(("tensorize", stage, intrinsic), nest)

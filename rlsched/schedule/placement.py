@@ -10,7 +10,7 @@ from rlsched.ir.rewrite import loads
 from rlsched.ir.workload import MAX_BYTES
 from rlsched.schedule.bounds import region_sizes
 from rlsched.schedule.state import THREADS, VECTOR, VIRTUAL, Loop, Nest, Schedule, plain_nest
-from rlsched.schedule.tile import storage_of
+from rlsched.schedule.tile import row_bytes, storage_of
 
 # Lowering recurses through the loops around a statement, and through the buffers allocated in them.
 MAX_LOOPS_AROUND, _MAX_DISTANCE = 32, 512
@@ -120,7 +120,7 @@ def transform_layout(schedule: Schedule, stage: str, packing: Sequence[Sequence[
         reason = "the padding must be a whole number, zero or more"
     elif not _is_injective(digits, len(nest.sizes)):
         reason = f"each of its {len(nest.sizes)} dimensions needs a block of 1, and blocks that divide one another"
-    packed = Nest(*nest[:6], digits, padding, nest.intrinsic)
+    packed = Nest(*nest[:6], digits, padding, *nest[8:])
     if reason := reason or why_too_large(packed):
         raise ScheduleError(f"cannot pack {stage} as {list(digits)}: {reason}")
     return schedule.after(("transform_layout", stage, digits, padding), packed)
@@ -149,6 +149,29 @@ def storage_align(schedule: Schedule, stage: str, dim: int, factor: int, offset:
     if reason := reason or why_too_large(nest):
         raise ScheduleError(f"cannot align dimension {dim!r} of {stage} to {offset!r} modulo {factor!r}: {reason}")
     return schedule.after(("storage_align", stage, dim, factor, offset), nest)
+
+
+def swizzle(schedule: Schedule, stage: str) -> Schedule:
+    """Permute the 16-byte pieces of each row of a shared stage, so that a column of them falls in distinct banks.
+
+    Unlike padding it takes no room, and wgmma needs it. Apply it after `transform_layout`.
+    """
+    check_swizzle(nest := schedule.nest(stage)._replace(is_swizzled=True))
+    return schedule.after(("swizzle", stage), nest)
+
+
+def check_swizzle(nest: Nest) -> None:
+    if reason := why_not_swizzled(nest):
+        raise ScheduleError(f"cannot swizzle {nest.stage.name}: {reason}")
+
+
+def why_not_swizzled(nest: Nest) -> str | None:
+    if nest.scope != SHARED or len(nest.stage.outputs) > 1 or len(nest.sizes) < 2:
+        return 'it must be one matrix in shared memory; apply compute_at with scope "shared"'
+    buffer = storage_of(nest, nest.stage.outputs[0])
+    if nest.padding or row_bytes(buffer) not in (32, 64, 128) or buffer.nbytes % (8 * row_bytes(buffer)):
+        return "it must have whole eights of rows, of 32, 64 or 128 bytes with no padding; apply transform_layout"
+    return None
 
 
 def _stride(nest: Nest, dim: int) -> tuple[int, int]:

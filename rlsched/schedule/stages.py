@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rlsched.errors import ScheduleError, suggest
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import DTYPES, holds
-from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Call, Expr, Hole, Load, Var, cast, const, select
-from rlsched.ir.rewrite import fill, masked, rewrite, rewrite_loads, substitute
+from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Call, Expr, Hole, Load, Var, cast, select
+from rlsched.ir.rewrite import fill, masked, rewrite, rewrite_loads, substitute, zero_unless
 from rlsched.ir.sizes import axis_of, length_of
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.placement import transform_layout, why_too_large
@@ -143,9 +143,7 @@ def inline(schedule: Schedule, stage: str) -> Schedule:
         if load.buffer is not producer.outputs[0]:
             return load
         value = substitute(producer.values[0], dict(zip(producer.axes, load.indices, strict=True)))
-        if isinstance(value, Load):
-            return masked(value, load.mask)
-        return select(load.mask, masked(value, load.mask), const(0, load.dtype))
+        return zero_unless(value, load.mask)
 
     readers = schedule.flow.consumers[stage]
     changes: dict[Stage, Sequence[Stage]] = {r: [r.mapped(lambda e: rewrite_loads(e, expand))] for r in readers}

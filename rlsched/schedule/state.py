@@ -14,6 +14,7 @@ from rlsched.ir.printer import format_stage
 from rlsched.ir.stage import Stage
 from rlsched.ir.workload import Workload
 from rlsched.targets import Intrinsic
+from rlsched.targets.tensor_cores import TensorCore
 
 
 class Kind(StrEnum):
@@ -79,6 +80,8 @@ class Nest(NamedTuple):
     packing: Packing = ()
     padding: int = 0
     intrinsic: Intrinsic | None = None
+    tensor_core: TensorCore | None = None
+    is_swizzled: bool = False
 
     def position(self, name: str) -> int:
         for position, loop in enumerate(self.loops):
@@ -264,7 +267,9 @@ class Schedule:
             layout = f" packed as ({packing})" * bool(packing) + f" with rows padded by {nest.padding}" * bool(
                 nest.padding
             )
-            lines.append(f"{indent}{nest.stage.name} = {nest.scope}{list(nest.sizes)}{layout}")
+            lines.append(
+                f"{indent}{nest.stage.name} = {nest.scope}{list(nest.sizes)}{layout}{', swizzled' * nest.is_swizzled}"
+            )
         for loop in nest.loops:
             if loop.extent > 1 or loop.attached:
                 notes = "".join(f", {key}={value}" for key, value in loop.notes)
@@ -273,4 +278,5 @@ class Schedule:
                 indent += "  "
             for child in self.attached(loop):
                 lines += self._format(child, indent)
-        return [*lines, indent + format_stage(nest.stage) + (f"  # by {nest.intrinsic.name}" if nest.intrinsic else "")]
+        instruction = nest.intrinsic or nest.tensor_core
+        return [*lines, indent + format_stage(nest.stage) + (f"  # by {instruction.name}" if instruction else "")]

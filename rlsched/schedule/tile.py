@@ -89,6 +89,17 @@ def _storage(output: Buffer, sizes: tuple[int, ...], scope: str, packing: Packin
     return Buffer(output.name, sizes, output.dtype, scope, packed_layout(sizes, packing, padding))
 
 
+def row_bytes(buffer: Buffer) -> int:
+    """Of its innermost digit."""
+    return buffer.layout[-1].extent * buffer.itemsize
+
+
+def threads_of(nest: Nest) -> dict[Kind, int]:
+    """The extent of each thread axis that it uses. Tensor cores take thread.x for the threads that share a tile."""
+    bound = {loop.kind: loop.extent for loop in nest.loops if loop.kind in THREADS}
+    return {Kind.THREAD_X: nest.tensor_core.threads, **bound} if nest.tensor_core else bound
+
+
 def pipeline_of(schedule: Schedule, loop: Loop) -> int:
     """A loop's "pipeline" note if its attached stages can be fetched ahead, and else 0.
 
@@ -109,7 +120,8 @@ def pipeline_of(schedule: Schedule, loop: Loop) -> int:
 
 def ring_of(buffer: Buffer, pipeline: int) -> Buffer:
     """The buffers that a pipeline fills in turn, as one with a new last dimension. Each is aligned for vectors."""
-    turn = Digit(len(buffer.shape), 1, max(2, pipeline), buffer.elements + -buffer.elements % 4)
+    stride = buffer.elements + -buffer.elements % max(4, 16 // buffer.itemsize)
+    turn = Digit(len(buffer.shape), 1, max(2, pipeline), stride)
     return Buffer(buffer.name, (*buffer.shape, turn.extent), buffer.dtype, buffer.scope, (turn, *buffer.layout))
 
 

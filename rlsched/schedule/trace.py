@@ -9,7 +9,7 @@ from rlsched.schedule.decomposition import decompose_reduction
 from rlsched.schedule.intrinsics import tensorize
 from rlsched.schedule.loops import annotate, bind, fuse, parallel, reorder, split, unroll, vectorize
 from rlsched.schedule.operands import cache_operand
-from rlsched.schedule.placement import compute_at, storage_align, transform_layout
+from rlsched.schedule.placement import compute_at, storage_align, swizzle, transform_layout
 from rlsched.schedule.reverse_placement import reverse_compute_at
 from rlsched.schedule.stages import cache_read, cache_write, inline, reverse_inline, rfactor
 from rlsched.schedule.state import Schedule
@@ -17,7 +17,7 @@ from rlsched.schedule.state import Schedule
 _ALL: tuple[Callable[..., Schedule], ...] = (
     split, fuse, reorder, parallel, vectorize, unroll, bind, annotate, compute_at, reverse_compute_at, transform_layout,
     storage_align, cache_read, cache_write, inline, reverse_inline, rfactor, decompose_reduction, tensorize,
-    cache_operand,
+    cache_operand, swizzle,
 )  # fmt: skip
 PRIMITIVES = {primitive.__name__: primitive for primitive in _ALL}
 

@@ -12,13 +12,15 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.decomposition import why_not_decompose
 from rlsched.schedule.intrinsics import match
 from rlsched.schedule.operands import operand_of
-from rlsched.schedule.placement import aligning_padding, why_not_compute_at
+from rlsched.schedule.placement import aligning_padding, why_not_compute_at, why_not_swizzled
 from rlsched.schedule.reverse_placement import moved_nests
 from rlsched.schedule.state import BLOCKS, GPU_AXES, SERIAL, VECTOR, Nest, Step, note
+from rlsched.schedule.tensor_cores import fit
 from rlsched.space import facts
 from rlsched.space.decisions import Topic
 from rlsched.space.rules.cpu_marking import JOBS_PER_CORE, PREFETCH_DISTANCES
-from rlsched.targets import CpuTarget, Target
+from rlsched.targets import CpuTarget, CudaTarget, Target
+from rlsched.targets.tensor_cores import TENSOR_CORES
 
 _FACTORS = (2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 _UNROLL_BUDGETS = (0, 16, 64, 512)
@@ -39,6 +41,8 @@ def offers(schedule: Schedule, target: Target) -> Iterator[Offer]:
     for nest in reversed(list(schedule.nests.values())):
         yield from _on_loops(nest, target)
         yield from _on_stage(schedule, nest)
+        if isinstance(target, CudaTarget) and not nest.tensor_core:
+            yield from _tensor_cores(nest, target)
         if isinstance(target, CpuTarget) and not nest.intrinsic:
             yield from _instructions(nest, target)
         if not schedule.is_output(nest.stage):
@@ -140,8 +144,16 @@ def _instructions(nest: Nest, target: CpuTarget) -> Iterator[Offer]:
             yield Offer(("tensorize", nest.stage.name, own.name), Topic.INSTRUCTION, 1.0, own.stage.points)
 
 
+def _tensor_cores(nest: Nest, target: CudaTarget) -> Iterator[Offer]:
+    for own in TENSOR_CORES.values() if nest.loops[-1].kind is VECTOR else ():
+        if own.runs_on(target) and not isinstance(fit(nest, own), str):
+            yield Offer(("tensorize", nest.stage.name, own.name), Topic.INSTRUCTION, 1.0, own.rows * own.depth)
+
+
 def _layouts(nest: Nest, target: Target) -> Iterator[Offer]:
     stage, plain = nest.stage.name, [(dim, 1) for dim in range(len(nest.sizes))]
+    if not (nest.is_swizzled or why_not_swizzled(nest)):
+        yield Offer(("swizzle", stage), Topic.LAYOUT, 1.0)
     if not nest.packing and len(plain) > 1:
         yield Offer(("transform_layout", stage, plain, target.lanes), Topic.LAYOUT)
         for (dim, _), block in itertools.product(plain, (1, target.lanes, 4 * target.lanes)):

@@ -47,6 +47,11 @@ class CpuTarget:
         return f"{INSTRUCTION_SETS[self.isa][0]}-unknown-linux-gnu"
 
     @property
+    def most_lanes(self) -> int:
+        """In one store of the lowered code."""
+        return self.lanes
+
+    @property
     def key(self) -> str:
         """Timings are comparable only between targets with the same key."""
         return f"{self}|{self.model}|{self.llvm_cpu}|{self.caches}"

@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "sm_100": (148, 2048, 32, 227),
     "sm_120": (170, 1536, 24, 99),
 }
+REGISTER_FILE = 65536  # of a multiprocessor
 _COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # in the driver's CUdevice_attribute and CUcomputemode
 
 
@@ -26,6 +27,7 @@ class CudaTarget:
 
     kind: ClassVar[str] = "cuda"
     lanes: ClassVar[int] = 4  # float32 values in the widest load
+    most_lanes: ClassVar[int] = 16  # int8 values in it
     warp: ClassVar[int] = 32
     model: str
     arch: str
@@ -49,8 +51,12 @@ class CudaTarget:
         return self.device is not None
 
     @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    @property
     def copies_asynchronously(self) -> bool:
-        return int(self.arch.removeprefix("sm_")) >= 80
+        return self.capability >= 80
 
     @property
     def key(self) -> str:

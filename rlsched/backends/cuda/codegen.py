@@ -1,12 +1,13 @@
 """A lowered program as one self-contained file of CUDA C++, with one `extern "C"` kernel for each launch."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from rlsched.backends.artifact import Launch
 from rlsched.backends.cuda.bounds import without_divisions
-from rlsched.backends.cuda.copies import PRELUDE, can_copy
-from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, vector_type
+from rlsched.backends.cuda.helpers import definition
+from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, is_vector, lanes_on
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
 from rlsched.ir.dtypes import DTYPE_BYTES, is_float
@@ -21,6 +22,7 @@ from rlsched.lower.program import (
     Commit,
     For,
     If,
+    Invoke,
     Program,
     Store,
     expressions,
@@ -41,9 +43,10 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
     texts: list[str] = []
     launches: list[Launch] = []
     usages: list[Usage] = []
-    kernels = [_Kernel(without_divisions(body), target) for body in (*program.setup, *program.kernels)]
+    swizzled = dict(program.swizzled)
+    kernels = [_Kernel(without_divisions(body), target, swizzled) for body in (*program.setup, *program.kernels)]
     # All kernels use dynamic shared memory or none does: one dynamic array makes the compiler pad every static one.
-    dynamic = any(kernel.shared_bytes > _STATIC_SHARED_BYTES for kernel in kernels)
+    dynamic = bool(swizzled) or any(kernel.shared_bytes > _STATIC_SHARED_BYTES for kernel in kernels)
     for n, kernel in enumerate(kernels):
         is_setup = n < len(program.setup)
         text, launch = kernel.write(f"{'setup' if is_setup else 'kernel'}{n}", is_setup, arguments, dynamic)
@@ -52,16 +55,17 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
         usages.append(Usage(launch.name, kernel.grid, kernel.threads, kernel.shared_bytes))
     # The schedule was verified, but a custom pass may have changed its launches since.
     check_kernels(usages, target)
-    return "\n".join([PRELUDE] * any(kernel.copied for kernel in kernels) + texts), tuple(launches)
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    return "\n".join([*map(definition, helpers), *texts]), tuple(launches)
 
 
 class _Kernel(Writer):
-    def __init__(self, body: Body, target: CudaTarget) -> None:
+    def __init__(self, body: Body, target: CudaTarget, swizzled: Mapping[str, int]) -> None:
         # Addresses are written without `bound`, and a lookup brings arithmetic on values into them.
         body = map_expressions(body, lambda expr: rewrite(expr, expanded) if expr.looks_up else expr)
         indices = [node for node in nodes(expressions(body)) if node.dtype == INDEX]
         # Bounds count padded tails too. With a margin, no partial sum of an index overflows either.
-        super().__init__("long long" if any(max(-n.lo, n.hi) >= 1 << 30 for n in indices) else "int")
+        super().__init__("long long" if any(max(-n.lo, n.hi) >= 1 << 30 for n in indices) else "int", swizzled)
         self.body = body
         # The buffers that asynchronous copies fill. On a target without such copies, plain stores fill them.
         commits = [own.buffers for own in walk(body) if isinstance(own, Commit) and target.copies_asynchronously]
@@ -134,12 +138,15 @@ class _Kernel(Writer):
                     name = f"exchange{n}_{place.dtype}"
                     buffers[name] = Buffer.dense(name, [slots], place.dtype)
         # The most strictly aligned go first, which leaves no gaps.
-        return sorted(buffers.values(), key=lambda buffer: -min(16, shared_size(buffer.nbytes)))
+        return sorted(buffers.values(), key=lambda buffer: -self._alignment(buffer))
+
+    def _alignment(self, buffer: Buffer) -> int:
+        return 8 * self.swizzled.get(buffer.name, 0) or min(16, shared_size(buffer.nbytes))
 
     def _declare_shared(self, dynamic: bool) -> None:
         sizes = [shared_size(buffer.nbytes) for buffer in self._shared]
         if dynamic:
-            self.line("extern __shared__ __align__(16) char arena[];")
+            self.line(f"extern __shared__ __align__({1024 if self.swizzled else 16}) char arena[];")
         for n, (buffer, size) in enumerate(zip(self._shared, sizes, strict=True)):
             kind, name = c_type(buffer.dtype), self.names.declare(buffer.name)
             static = f"__shared__ __align__({min(16, size)}) {kind} {name}[{size // DTYPE_BYTES[buffer.dtype]}];"
@@ -160,12 +167,14 @@ class _Kernel(Writer):
                     self._branch(statement, "if")
                 case For():
                     self._loop(statement)
+                case Invoke(helper, constants, places):
+                    self.line(f"{self.helper(helper, *constants)}({', '.join(f'&{self.element(x)}' for x in places)});")
                 case Barrier():
                     self.line("__syncthreads();")
                 case Commit() if self.copied:
-                    self.line("commit_copies();")
+                    self.line(f"{self.helper('commit_copies')}();")
                 case Await(pending) if self.copied:
-                    self.line(f"await_copies<{pending}>();")
+                    self.line(f"{self.helper('await_copies', pending)}();")
                 case AllReduce():
                     self._all_reduce(statement)
             self.known = {}  # The statement may have overwritten memory that the known values were read from.
@@ -200,47 +209,69 @@ class _Kernel(Writer):
     def _store(self, place: Expr, value: Expr) -> None:
         if not isinstance(place, Load):  # A lane that is always off has folded to a constant.
             return
-        if place.buffer.name in self.copied and can_copy(value):
-            self._copy(place, value, DTYPE_BYTES[value.dtype])
+        if self._can_copy(place, value, 1):
+            self._copy(place, value, 1, const(1))
         else:
             self._assign(place.mask, self.element(place), self.bound(value))
 
-    def _copy(self, place: Any, source: Any, nbytes: int) -> None:
-        """Emit an asynchronous copy between the elements that two loads name. A masked source gives zeros."""
-        to, origin = (f"{self.names[own.buffer.name]} + ({self.text(own.indices[0])})" for own in (place, source))
-        wanted = TRUE if source.mask is place.mask else source.mask
-        self.line(f"copy_async<{nbytes}>({to}, {origin}, {self.text(place.mask)}, {self.text(wanted)});")
+    def _can_copy(self, place: Load, value: Expr, lanes: int) -> bool:
+        is_global = isinstance(value, Load) and value.buffer.scope == GLOBAL
+        return place.buffer.name in self.copied and is_global and lanes * place.buffer.itemsize >= 4
+
+    def _copy(self, place: Any, source: Any, lanes: int, wanted: Expr) -> None:
+        """Emit an asynchronous copy from the element that one load names. Zeros follow the `wanted` elements."""
+        size = place.buffer.itemsize
+        read = self.choice(TRUE if source.mask is place.mask else source.mask, self.text(wanted * size, SUM), "0")
+        ends = f"{self.address(place)}, {self.address(source)}"
+        self.line(f"{self.helper('copy_async', lanes * size)}({ends}, {self.text(place.mask)}, {read});")
+
+    def _vector_type(self, load: Load, lane: Var) -> str | None:
+        """If one access can serve all the lanes."""
+        if lane in load.mask.vars or not is_vector(load, lane):
+            return None
+        is_built_in = load.dtype == "float32"
+        return f"float{lane.extent}" if is_built_in else self.helper("Vector", c_type(load.dtype), lane.extent)
 
     def _store_lanes(self, place: Load, value: Expr, lane: Var) -> None:
         each = [substituter({lane: const(n)}) for n in range(lane.extent)]
 
-        def address(load: Load) -> str:
-            return f"&{self.names[load.buffer.name]}[{self.text(each[0](load.indices[0]))}]"
+        def first(load: Load, mask: Expr = TRUE) -> Load:
+            return Load(load.buffer, (each[0](load.indices[0]),), mask)
 
-        if place.buffer.name in self.copied and isinstance(value, Load) and can_copy(value):
-            if vector_type(place, lane) and vector_type(value, lane):
-                self._copy(each[0](place), each[0](value), 4 * lane.extent)
-            else:
+        def made(kind: str, parts: list[str]) -> str:
+            return (
+                f"make_{kind}({', '.join(parts)})" if kind.startswith("float") else f"{kind}{{{{{', '.join(parts)}}}}}"
+            )
+
+        if isinstance(value, Load) and self._can_copy(place, value, lane.extent):
+            on = lanes_on(value.mask, lane)
+            if on and lane not in place.mask.vars and is_vector(place, lane) and is_vector(value, lane):
+                return self._copy(first(place, place.mask), first(value, on[0]), lane.extent, on[1])
+            if self._can_copy(place, value, 1):
                 for at in each:
                     self._store(at(place), at(value))
-            return
+                return
         for load in loads([value]):
-            if kind := vector_type(load, lane):
-                zeros = f"make_{kind}({', '.join('0' * lane.extent)})"
-                name = self.define(kind, self.choice(load.mask, f"*(const {kind}*){address(load)}", zeros))
+            if kind := self._vector_type(load, lane):
+                zeros = made(kind, ["0"] * lane.extent)
+                name = self.define(kind, self.choice(load.mask, f"*(const {kind}*)&{self.element(first(load))}", zeros))
+                parts = "xyzw" if kind.startswith("float") else [f"at[{n}]" for n in range(lane.extent)]
                 self.known[load] = name
-                self.known.update({at(load): f"{name}.{part}" for at, part in zip(each, "xyzw", strict=False)})
+                self.known.update({at(load): f"{name}.{part}" for at, part in zip(each, parts, strict=False)})
             elif lane not in load.vars and load.buffer.scope in (GLOBAL, SHARED):
                 self.known[load] = self.define(c_type(load.dtype), self.text(load))
         for part in dict.fromkeys(child for node in nodes([value]) if lane in node.vars for child in children(node)):
             if isinstance(part, Call) and is_float(part.dtype) and lane not in part.vars and part not in self.known:
                 self.known[part] = self.define(c_type(part.dtype), self.bound(part))
-        if kind := vector_type(place, lane):
-            if isinstance(value, Load) and vector_type(value, lane):
+        if kind := self._vector_type(place, lane):
+            if isinstance(value, Load) and self._vector_type(value, lane):
                 whole = self.known[value]
             else:
-                whole = f"make_{kind}({', '.join([self.bound(at(value)) for at in each])})"
-            self._assign(place.mask, f"*({kind}*){address(place)}", whole)
+                cast = "" if kind.startswith("float") else f"({c_type(place.dtype)})"
+                whole = made(
+                    kind, [f"{cast}({own})" if cast else own for own in (self.bound(at(value)) for at in each)]
+                )
+            self._assign(place.mask, f"*({kind}*)&{self.element(first(place))}", whole)
         else:
             for at in each:
                 self._store(at(place), at(value))

@@ -12,6 +12,7 @@ def compile_source(source: str, arch: str) -> tuple[bytes, str]:
         _, *version = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
         raise Error(f"compiling for a GPU needs NVRTC; {install_advice()}") from None
+    arch += "a" * ("wgmma." in source)  # Only that architecture's own variant has the instruction.
     options = [f"--gpu-architecture={arch}", "--ptxas-options=-v"]
     if tuple(version) >= (12, 9):
         options.append("--no-cache")  # A hit in the driver's cache would leave the log empty.

@@ -3,16 +3,17 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from rlsched.backends.cuda.helpers import identifier
 from rlsched.backends.cuda.names import Names
 from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
 from rlsched.ir.buffer import GLOBAL, SHARED
 from rlsched.ir.conversions import bits_of, by_bits
 from rlsched.ir.dtypes import is_float, is_narrow
-from rlsched.ir.expr import INDEX, TRUE, Affine, Call, Const, Expr, Load, Var, const, terms_of
+from rlsched.ir.expr import INDEX, TRUE, ZERO, Affine, Call, Const, Expr, Load, Var, affine, call, const, terms_of
 from rlsched.ir.rewrite import children, nodes, rewrite
 
 # A narrow float is held as its bits, so that the source needs no header.
@@ -36,14 +37,25 @@ def c_type(dtype: str) -> str:
     return _TYPES[dtype]
 
 
-def vector_type(load: Load, lane: Var) -> str | None:
-    """float2 or float4, if the lanes are adjacent, all on or all off, and provably aligned."""
-    if load.dtype != "float32" or load.buffer.scope not in (GLOBAL, SHARED) or lane in load.mask.vars:
-        return None
+def is_vector(load: Load, lane: Var) -> bool:
+    """Whether the lanes are adjacent, provably aligned, and within one access. Its mask is not looked at."""
+    if load.dtype == "bool" or load.buffer.scope not in (GLOBAL, SHARED) or lane.extent * load.buffer.itemsize > 16:
+        return False
     start = load.indices[0] - lane
     terms, offset = terms_of(start)
-    aligned = math.gcd(offset, *(factor for _, factor in terms)) % lane.extent == 0
-    return f"float{lane.extent}" if aligned and lane not in start.vars else None
+    return lane not in start.vars and math.gcd(offset, *(factor for _, factor in terms)) % lane.extent == 0
+
+
+def lanes_on(mask: Expr, lane: Var) -> tuple[Expr, Expr] | None:
+    """If a mask only cuts off the last lanes: its part that is the same for all, and how many the rest leaves."""
+    if lane not in mask.vars:
+        return mask, const(lane.extent)
+    match mask:
+        case Call(op="and", args=(a, b)) if (first := lanes_on(a, lane)) and (second := lanes_on(b, lane)):
+            return first[0] & second[0], call("min", first[1], second[1])
+        case Call(op="lt", args=(index, end)) if index.dtype == INDEX and lane not in (index - lane).vars:
+            return TRUE, call("max", call("min", end - index + lane, lane.extent), 0)
+    return None
 
 
 def _literal(constant: Const) -> str:
@@ -63,14 +75,21 @@ def _literal(constant: Const) -> str:
     return "(double)" * (dtype == "float64") + f"__int_as_float({rounded.astype(np.float32).view(np.uint32):#x})"
 
 
+def _converter(conversion: Call) -> str | None:
+    """The helper for a cast that the hardware has."""
+    if conversion.dtype in ("bfloat16", "float16"):
+        return f"to_{conversion.dtype}"
+    return "from_float16" if conversion.args[0].dtype == "float16" else None
+
+
 def expanded(expr: Expr) -> Expr:
     """An operation that C++ lacks, or would round otherwise, in terms of others."""
     if isinstance(expr, Call) and expr.op == "exp" and (rounded := with_rounded_terms(expr)) is not None:
         return rounded
     if isinstance(expr, Call) and expr.op in ("truncdiv", "fmod") and not is_float(expr.dtype):
         return guarded_division(expr)
-    if isinstance(expr, Call) and expr.op == "cast" and (converted := by_bits(expr)) is not None:
-        return converted
+    if isinstance(expr, Call) and expr.op == "cast" and not _converter(expr) and (bits := by_bits(expr)) is not None:
+        return bits
     if isinstance(expr, Call) and expr.op == "grouped":
         return ungrouped(expr)
     return expr
@@ -79,8 +98,9 @@ def expanded(expr: Expr) -> Expr:
 class Writer:
     """The lines of one kernel. `known` names the values that the current statement has already computed."""
 
-    def __init__(self, index_type: str) -> None:
-        self.index_type = index_type
+    def __init__(self, index_type: str, swizzled: Mapping[str, int]) -> None:
+        self.index_type, self.swizzled = index_type, swizzled
+        self.helpers: dict[str, None] = {}  # those that it uses, in order
         self.lines: list[str] = []
         self.known: dict[Expr, str] = {}
         self.names = Names()
@@ -109,8 +129,26 @@ class Writer:
         self.line(f"const {kind} {name} = {text};")
         return name
 
+    def helper(self, name: str, *constants: object) -> str:
+        self.helpers[name] = None
+        return identifier(name) + (f"<{', '.join(map(str, constants))}>" if constants else "")
+
     def element(self, load: Load) -> str:
-        return f"{self.names[load.buffer.name]}[{self.text(load.indices[0])}]"
+        return f"{self.names[load.buffer.name]}[{self._offset(load)}]"
+
+    def address(self, load: Load) -> str:
+        """Unlike the element, it may lie outside the array."""
+        return f"{self.names[load.buffer.name]} + ({self._offset(load)})"
+
+    def _offset(self, load: Load) -> str:
+        index, size = load.indices[0], load.buffer.itemsize
+        if not (row := self.swizzled.get(load.buffer.name)):
+            return self.text(index)
+        # The permutation repeats every eight rows. Whole periods stay outside it, and so become constant offsets.
+        period, (terms, offset) = 8 * row // size, terms_of(index)
+        outer = affine([term for term in terms if term[1] % period == 0], offset // period * period)
+        inner = f"{self.helper('swizzled', (row - 16) // size)}({self.text(index - outer)})"
+        return inner if outer is ZERO else f"{self.text(outer, SUM)} + {inner}"
 
     def choice(self, condition: Expr, if_true: str, if_false: str) -> str:
         return if_true if condition is TRUE else f"{self.text(condition, _OR)} ? {if_true} : {if_false}"
@@ -192,6 +230,8 @@ class Writer:
             case "bitand" | "bitor" | "ashr" | "shl":
                 bits = "(unsigned)" * (op == "shl") + self.text(first, _PREFIX)
                 return f"(int)({bits} {_BITWISE[op]} {self.text(last, _PREFIX)})", _PREFIX
+            case "cast" if converter := _converter(expr):
+                return f"{self.helper(converter)}({self.text(first)})", _ATOM
             case "cast" | "bitcast":
                 return f"({c_type(expr.dtype)}){self.text(first, _PREFIX)}", _PREFIX
             case "neg" | "not":

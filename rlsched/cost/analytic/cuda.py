@@ -33,7 +33,9 @@ def seconds(c: Counts) -> float:
     if nest.host and launch.pipeline:  # A prefetch is in flight for as long as the host's tile computes.
         host = schedule.nests[nest.host]
         computing = prod([loop.extent for loop in host.loops[tile_cuts(host)[1] :]]) * max(1, active / _SCHEDULERS)
-        latency, memory = max(0.05 * latency, latency - computing * max(1, launch.pipeline - 1)), 0.2 * memory
+        computing /= core.threads * core.depth if (core := host.tensor_core) else 1
+        latency = max(0.05 * latency, latency - computing * max(1, launch.pipeline - 1))
+        memory *= 0.2
     waits = -(-work.steps // work.in_flight) * latency
     barriers = work.runs * _BARRIER_CYCLES * (nest.host is not None)
     stalls = waves * (waits + barriers + work.tiles * 30 * log2(work.reducing_threads))

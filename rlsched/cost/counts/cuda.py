@@ -7,15 +7,19 @@ from typing import NamedTuple
 
 from rlsched.cost.memory import Digit, Stream, digits, footprint, storages, streams
 from rlsched.ir.buffer import SHARED, Buffer
+from rlsched.ir.expr import Load
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Nest, note
+from rlsched.schedule.tensor_cores import fitted
 from rlsched.schedule.tile import pipeline_of, tile_cuts
 from rlsched.space.postprocs.cuda_usage import usage_of
 from rlsched.targets import CudaTarget
+from rlsched.targets.cuda import REGISTER_FILE
+from rlsched.targets.tensor_cores import TensorCore
 
 # Round figures for a recent card.
-_REGISTER_FILE, _SECTOR, _L1_BYTES, L2_BYTES = 65536, 32, 128 << 10, 24 << 20
+_SECTOR, _L1_BYTES, L2_BYTES = 32, 128 << 10, 24 << 20
 
 
 class Occupancy(NamedTuple):
@@ -30,10 +34,17 @@ class Occupancy(NamedTuple):
     resident: int  # blocks that fit on a multiprocessor
     queue: int  # blocks that the busiest multiprocessor runs
     pipeline: int  # as the loop's note, or 0
+    fetches_last: bool
+    fetches: int  # of tiles into shared memory, by one block
+    fetched_bytes: int  # in each
+    tensor_core: TensorCore | None
 
 
 class Work(NamedTuple):
-    """What one thread does. A step is one update of its register tile."""
+    """What one thread does. A step is one update of its register tile.
+
+    With tensor cores a point is one instruction's update of one accumulator, and so stands for many products.
+    """
 
     vector: str | None  # the axis of its vector accesses
     width: int
@@ -64,6 +75,7 @@ class Traffic(NamedTuple):
     global_bytes: int  # of the buffers that the whole nest touches outside the multiprocessor
     reads_far: bool  # from those
     reads_again: bool  # what an earlier stage has left in L1
+    gathered: float = 0  # elements that a thread loads one at a time for tensor cores
 
 
 class Counts(NamedTuple):
@@ -87,21 +99,30 @@ def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     shape = usage_of(schedule, root)
     threads, blocks = prod(shape.block), prod(shape.grid)
     held = prod([loop.extent for loop in root.loops[tile_cuts(root)[1] :] if not loop.reduces])
-    pipeline, fetching = max([(pipeline_of(schedule, loop), loop) for loop in root.loops], key=lambda pair: pair[0])
-    staged = sum([prod(child.sizes) for child in schedule.attached(fetching)]) / threads if pipeline == 1 else 0
+    held //= root.tensor_core.threads if root.tensor_core else 1
+    fetching = max(reversed(root.loops), key=lambda loop: bool(loop.attached))
+    pipeline, tiles = pipeline_of(schedule, fetching), schedule.attached(fetching)
+    staged = sum([prod(child.sizes) for child in tiles]) / threads if pipeline == 1 else 0
+    fetches = (
+        prod([own.extent for own in schedule.loops_around(tiles[0]) if own.reduces and own.kind not in THREADS])
+        if tiles
+        else 0
+    )
+    fetched = sum([prod(child.sizes) * child.stage.outputs[0].itemsize for child in tiles])
     registers = 24 + (held + 5 * held**0.5 + staged if root.stage.reducer else 0)
     lanes = -(-threads // target.warp) * target.warp
     asked = max([1, *[note(loop.notes, "resident") for loop in root.loops]])
-    limit = min(255, _REGISTER_FILE // (lanes * asked))
+    limit = min(255, REGISTER_FILE // (lanes * asked))
     resident = min(
         target.blocks_per_multiprocessor,
         target.threads_per_multiprocessor // lanes,
-        int(_REGISTER_FILE / (lanes * min(registers * 1.1, limit))),
+        int(REGISTER_FILE / (lanes * min(registers * 1.1, limit))),
         (target.max_shared_bytes + 1024) // (shape.shared_bytes + 1024),
     )
     queue = -(-blocks // target.multiprocessors)
     spilled, resident = max(0.0, registers - 16 - held**0.5 - limit), max(1, resident)
-    return Occupancy(threads, blocks, shape.shared_bytes, registers, limit, spilled, resident, queue, pipeline)
+    feeding = pipeline, bool(note(fetching.notes, "fetch_last")), fetches, fetched, root.tensor_core
+    return Occupancy(threads, blocks, shape.shared_bytes, registers, limit, spilled, resident, queue, *feeding)
 
 
 def _warp_counts(loops: tuple[Digit, ...], warp: int) -> dict[str, float]:
@@ -126,13 +147,13 @@ def _requests(
     if along is None or stream.row_bytes % 8 or not (shared or along == vector):
         width = 1
     elif shared:  # The compiler merges neighbouring shared loads.
-        width = int(min(4, tile[along]))
+        width = int(min(16 // stream.buffer.itemsize, tile[along]))
     rows, length = footprint(stream, {**warp, along: warp.get(along, 1) * width} if along else warp)
     moved = rows * (length if shared else -(-length // _SECTOR) * _SECTOR)
     # Rows are serialised where they share banks (shared memory) or lie in different cache lines (global memory).
     conflicts = rows * (math.gcd(128, pitch) if shared else min(128, pitch)) / 128 if pitch else 1
     # However many lanes share an address, a pass fills at most two registers of each.
-    return elements / width, max(1, moved / 128, width / 2, conflicts), rows * length, moved
+    return elements / width, max(1, moved / 128, width * stream.buffer.itemsize / 8, conflicts), rows * length, moved
 
 
 def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
@@ -143,7 +164,32 @@ def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
     return {buffer for child in earlier for buffer in child.stage.inputs}
 
 
+def _on_tensor_cores(schedule: Schedule, nest: Nest, core: TensorCore) -> tuple[Work, Traffic]:
+    loops, uses, found, output = nest.loops, pattern(nest.stage), fitted(nest), nest.stage.outputs[0]
+    (run, cut), rows, columns = tile_cuts(nest), loops[-2].extent // core.rows, loops[-1].extent
+    steps = prod([loop.extent for loop in loops[:cut] if loop.kind not in BLOCKS + THREADS])
+    points = prod([loop.extent for loop in loops[cut:]]) // (core.threads * core.depth)
+    held = prod([loop.extent for loop in loops[cut:] if not loop.reduces]) // core.threads
+    tiles, rounds = steps / prod([loop.extent for loop in loops[run:cut]]), steps * points / (rows * columns / 2)
+    # A word of every lane is one pass through shared memory. The four warps of a wgmma share `b`.
+    words = [4 * rows * rounds, columns / (16 if core.is_asynchronous else 4) * rounds]
+    gathered = sum([own for own, x in zip(words, found[1:], strict=True) if not isinstance(x, Load)])
+    gathered *= core.depth / 8
+    # mma reaches about two thirds of the rate of wgmma.
+    arithmetic = steps * points * (1 if core.is_asynchronous else 1.5) + 3 * gathered + tiles * held * uses.late_cost
+    arithmetic += 3 * rounds * held * core.depth / prod([a.extent for a in nest.stage.group]) * bool(nest.stage.group)
+    is_adjacent = any(uses.write.strides.get(own.axis) == 1 for own in digits(loops[-1:], nest.derived))
+    width = note(loops[-1].notes, "write_width", 2) if is_adjacent and output.shape[-1] % 2 == 0 else 1
+    writes, share = tiles * held / width, min(1.0, (4 * width if is_adjacent else 8) * output.itemsize / _SECTOR)
+    useful, passes = tiles * held * 32 * output.itemsize, 8 if is_adjacent else 4
+    work = Work(None, width, {}, {}, 1, steps, points, held, 1, 1, 0, tiles, arithmetic)
+    requests = writes, sum(words) / 4 + gathered, 0, sum(words) + gathered + writes * passes, useful / share, useful
+    return work, Traffic(*requests, passes, share, output.nbytes, False, False, gathered)
+
+
 def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, launch: Occupancy) -> Counts:
+    if nest.tensor_core:
+        return Counts(schedule, nest, target, data_bytes, launch, *_on_tensor_cores(schedule, nest, nest.tensor_core))
     stage, loops, uses = nest.stage, nest.loops, pattern(nest.stage)
     *reads, write = streams(stage, storages(schedule, nest))
     run, cut = tile_cuts(nest)
@@ -164,7 +210,8 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
 
     together = min(launch.resident, launch.queue)
     # A second pass over a row finds it in L1, if the rows of all the resident blocks fit there.
-    cached = _read_before(schedule, nest) if 4 * steps * work * launch.threads * together <= _L1_BYTES else ()
+    size = max([stream.buffer.itemsize for stream in reads], default=4)
+    cached = _read_before(schedule, nest) if size * steps * work * launch.threads * together <= _L1_BYTES else ()
     far = [stream for stream in reads if stream.buffer.scope != SHARED and stream.buffer not in cached]
 
     # For each thread: instructions. For each warp: passes through the load unit, and bytes to and from L2.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rlsched.cost.counts.cuda import L2_BYTES, Counts
 from rlsched.cost.memory import digits, storages, streams
+from rlsched.ir.dtypes import is_integer
 from rlsched.ir.expr import Load
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import Kind
@@ -73,6 +74,18 @@ class CudaFeatures(NamedTuple):
     attached_stages: float
     launches: float
     reads_intermediate: float
+    on_tensor_cores: float
+    is_asynchronous: float
+    gathered: float
+    columns: float
+    is_swizzled: float
+    fetches_last: float
+    fetches: float
+    fetched_bytes: float
+    points_per_fetched_byte: float
+    read_bytes: float
+    write_bytes: float
+    is_integer: float
 
 
 def features(counts: Counts) -> CudaFeatures:
@@ -80,7 +93,9 @@ def features(counts: Counts) -> CudaFeatures:
     stage, uses, flat = nest.stage, pattern(nest.stage), digits(nest.loops, nest.derived)
     warps, waves = -(-launch.threads // target.warp), -(-launch.queue // launch.resident)
     together = min(launch.resident, launch.queue)
-    done = work.steps * work.points * launch.threads * launch.blocks
+    root, core = [nest, *(host for host, _ in schedule.hosts(nest))][-1], launch.tensor_core
+    done = work.steps * work.points * launch.threads * launch.blocks * (core.depth if core and nest is root else 1)
+    fetched = launch.fetches * launch.fetched_bytes * launch.blocks
     needed = stage.points if nest.host is None else prod(nest.sizes) * work.runs * launch.blocks
     covered: dict[str, float] = {}
     for digit in flat:
@@ -150,4 +165,16 @@ def features(counts: Counts) -> CudaFeatures:
         attached_stages=len(schedule.family(nest)[1:]) / 2,
         launches=log2(len(schedule.roots())),
         reads_intermediate=float(any(read.buffer in schedule.flow.producer for read in uses.reads)),
+        on_tensor_cores=float(core is not None),
+        is_asynchronous=float(core is not None and core.is_asynchronous),
+        gathered=log2(1 + 8 * traffic.gathered / (work.steps * work.points)) / 2,
+        columns=log2(root.loops[-1].extent) / 4 if core else 0.0,
+        is_swizzled=float(nest.is_swizzled),
+        fetches_last=float(launch.fetches_last),
+        fetches=log2(1 + launch.fetches) / 4,
+        fetched_bytes=log2(1 + launch.fetched_bytes / launch.threads) / 4,
+        points_per_fetched_byte=log2(1 + root.stage.points / fetched) / 3 if fetched else 0.0,
+        read_bytes=log2(min([4, *(read.itemsize for read in uses.reads)])) - 1,
+        write_bytes=log2(stage.outputs[0].itemsize) - 1,
+        is_integer=float(is_integer(root.stage.values[0].dtype)),
     )

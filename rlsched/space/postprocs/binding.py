@@ -3,7 +3,7 @@
 from rlsched.ir.buffer import SHARED
 from rlsched.schedule import Schedule, bind, fuse, reorder, split
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, VIRTUAL, Nest
-from rlsched.schedule.tile import tile_cuts
+from rlsched.schedule.tile import threads_of, tile_cuts
 from rlsched.space.postprocs.annotations import outer_loops
 from rlsched.targets import Target
 
@@ -33,12 +33,12 @@ def bind_the_rest(schedule: Schedule, target: Target) -> Schedule:
         stage, shared = root.stage.name, [nest for nest in schedule.family(root) if nest.scope == SHARED]
         if not any(loop.kind in BLOCKS or loop.kind in THREADS for loop in root.loops):
             schedule, loop = _fused(schedule, root)
-            if loop and not shared:
+            if loop and not (shared or root.tensor_core):
                 extent = schedule.nests[stage].loops[0].extent
                 schedule = split(schedule, stage, loop, (None, min(extent, _THREADS)))
                 schedule, loop = bind(schedule, stage, f"{loop}.1", "thread.x"), f"{loop}.0"
             schedule = bind(schedule, stage, loop, "block.x") if loop else schedule
-        threads = sorted([(loop.kind, loop.extent) for loop in root.loops if loop.kind in THREADS], reverse=True)
+        threads = sorted(threads_of(root).items(), reverse=True)
         for nest in shared if threads else ():
             if not any(loop.kind in THREADS for loop in nest.loops) and outer_loops(nest):
                 schedule, loop = _fused(schedule, nest)

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 from rlsched.ir.buffer import LOCAL, SHARED
 from rlsched.ir.dtypes import DTYPE_BYTES
-from rlsched.ir.expr import INDEX, Call, Load
-from rlsched.ir.rewrite import nodes
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule
 from rlsched.schedule.access import pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, VIRTUAL, Kind, Loop, Nest, note
-from rlsched.schedule.tile import exchange_slots, pipeline_of, ring_of, slice_buffers, storage_of
+from rlsched.schedule.tile import exchange_slots, pipeline_of, ring_of, slice_buffers, storage_of, threads_of
 from rlsched.targets import CudaTarget
 from rlsched.targets.usage import Usage, shared_size
 
@@ -45,11 +43,11 @@ def usage_of(schedule: Schedule, root: Nest) -> Usage:
                 own *= loop.extent
             elif loop.reduces and loop.kind is Kind.THREAD_X:
                 exchanged.update(enumerate(value.dtype for value in nest.stage.values))
-        virtual, vector = max(virtual, own), max(vector, _vector_bytes(nest))
+        virtual, vector = max(virtual, own), max(vector, vector_bytes(nest))
         if nest.scope == LOCAL:
             local += sum([storage_of(nest, output).nbytes for output in nest.stage.outputs])
             continue
-        stages.append(_extents(nest.loops, THREADS))
+        stages.append(tuple([threads_of(nest).get(kind, 1) for kind in THREADS]))
         shared += sum([shared_size(buffer.nbytes) for buffer in slice_buffers(nest)])
         if nest.host:
             pipeline = pipeline_around(schedule, nest)
@@ -63,34 +61,29 @@ def usage_of(schedule: Schedule, root: Nest) -> Usage:
     return Usage(root.stage.name, _extents(root.loops, BLOCKS), threads, shared, local, virtual, vector, thread_range)
 
 
-def _vector_bytes(nest: Nest) -> int:
+def vector_bytes(nest: Nest) -> int:
     loop = nest.loops[-1]
-    if loop.kind is not VECTOR:
+    if loop.kind is not VECTOR or nest.tensor_core:
         return 0
     axis, stride, derived = loop.axis, loop.stride, dict(nest.derived)
     while parts := [part for part in derived.get(axis, ()) if part.extent > 1]:
         axis, stride = parts[-1].axis, stride * parts[-1].stride
-    return loop.extent * _lane_bytes(nest.stage, axis, stride)
+    is_packed_along = bool(nest.packing) and nest.stage.axes[nest.packing[-1][0]].name == axis and stride == 1
+    return loop.extent * _lane_bytes(nest.stage, axis, 0 if is_packed_along else stride)
 
 
 @functools.lru_cache(maxsize=4096)
 def _lane_bytes(stage: Stage, axis: str, stride: int) -> int:
-    """The widest load, cast, accumulator or store among those that differ from lane to lane."""
-    late = () if stage.epilogue is None else (stage.epilogue,)
-    dtypes = [value.dtype for value in stage.values if value.dtype != INDEX] + [
-        output.dtype for output in stage.outputs
-    ]
-    for node in nodes((*stage.values, *late)):
-        is_counted = isinstance(node, Load) or (isinstance(node, Call) and node.op == "cast" and node.dtype != INDEX)
-        if is_counted and any(var.name == axis for var in node.vars):
-            dtypes.append(node.dtype)
+    """The widest load or store among those that differ from lane to lane."""
     uses = pattern(stage)
-    steps = {access.strides.get(axis, 0) * stride for access in (*uses.reads, *uses.late_reads, uses.write)}
-    return max([0 if steps <= {0, 1} else _INDEX_BYTES, *[DTYPE_BYTES[dtype] for dtype in dtypes]])
+    moving = [access for access in (*uses.reads, *uses.late_reads, uses.write) if axis in access.strides]
+    is_strided = any(access.strides[axis] * stride not in (0, 1) for access in moving)
+    return max([_INDEX_BYTES * is_strided, *[access.itemsize for access in moving]]) if moving else _INDEX_BYTES
 
 
 @functools.lru_cache(maxsize=4096)
-def vector_widths(stage: Stage, target: CudaTarget) -> tuple[int, ...]:
-    """The widths that the verifier accepts along any of a stage's axes, and that one instruction can load."""
-    widest = max([_lane_bytes(stage, axis.name, 2) for axis in stage.axes + stage.reduce_axes], default=1)
-    return tuple([n for n in (1, 2, 4) if n == 1 or n * widest <= target.max_vector_bytes])
+def vector_widths(stage: Stage, target: CudaTarget, axis: str | None = None, stride: int = 1) -> tuple[int, ...]:
+    """The widths that the verifier accepts along an axis, or along any. A `stride` of 0 is for a packed stage's own."""
+    along = [(axis, stride)] if axis else [(own.name, 2) for own in stage.axes + stage.reduce_axes]
+    widest = max([_lane_bytes(stage, *own) for own in along], default=_INDEX_BYTES)
+    return tuple([n for n in (1, 2, 4, 8, 16) if n == 1 or n * widest <= min(16, target.max_vector_bytes)])

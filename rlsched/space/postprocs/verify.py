@@ -6,13 +6,18 @@ from rlsched.errors import ScheduleError
 from rlsched.ir.buffer import SHARED
 from rlsched.schedule import Schedule
 from rlsched.schedule.intrinsics import covered, matched
+from rlsched.schedule.placement import check_swizzle
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
-from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, tile_cuts, why_not_resumed
+from rlsched.schedule.tensor_cores import descriptor_of, fitted
+from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, threads_of, tile_cuts, why_not_resumed
 from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
+from rlsched.targets.cuda import REGISTER_FILE
+from rlsched.targets.tensor_cores import TensorCore
 from rlsched.targets.usage import check_kernels, check_limit
 
 _BOUND = frozenset(GPU_AXES)
+_SPARE_REGISTERS = 32
 
 
 def _check_nest(schedule: Schedule, nest: Nest, target: Target) -> None:
@@ -31,11 +36,30 @@ def _check_nest(schedule: Schedule, nest: Nest, target: Target) -> None:
             raise ScheduleError(f"{nest.stage.name} uses {nest.intrinsic.name}, which is a CPU's; leave out tensorize")
         matched(nest)
         copies //= math.prod(steps for name, steps in covered(nest).items() if name != nest.loops[-1].name)
+    if core := nest.tensor_core:
+        _check_tensor_core(schedule, nest, core, target)
+        copies = (
+            copies * target.lanes // (core.depth * core.rows * (nest.loops[-1].extent if core.is_asynchronous else 8))
+        )
     check_limit(nest.stage.name, "unrolled copies of its statement", copies, target.max_unrolled)
     if nest.stage.reducer:
         outside = nest.loops[: tile_cuts(nest)[0]]
         passes = math.prod([loop.extent for loop in outside if loop.reduces and loop.kind not in THREADS])
         check_limit(nest.stage.name, "additions in memory, each with its rounding error", passes, MAX_OUTER_CHAIN)
+
+
+def _check_tensor_core(schedule: Schedule, nest: Nest, core: TensorCore, target: Target) -> None:
+    if not (isinstance(target, CudaTarget) and core.runs_on(target)):
+        raise ScheduleError(f"{nest.stage.name} uses {core.name}, which {target} lacks; leave out tensorize")
+    fitted(nest)
+    held = math.prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces]) // core.threads
+    limit = target.max_registers
+    if core.is_asynchronous:  # Its operands cannot be spilled, so the compiler would fail.
+        descriptor_of(schedule, nest)
+        held += _SPARE_REGISTERS
+        resident = max([1, *[note(loop.notes, "resident") for loop in nest.loops]])
+        limit = min(limit, REGISTER_FILE // (resident * math.prod(threads_of(nest).values())) // 8 * 8)
+    check_limit(nest.stage.name, "registers in each thread for its tile", held, limit)
 
 
 def scratch_bytes(schedule: Schedule, nest: Nest) -> int:
@@ -64,6 +88,8 @@ def verify_cuda(schedule: Schedule, target: Target) -> Schedule:
     for name, nest in schedule.nests.items():
         if PARALLEL in [loop.kind for loop in nest.loops]:
             raise ScheduleError(f"{name} uses CPU threads; use bind, or a CPU target")
+        if nest.is_swizzled:
+            check_swizzle(nest)
         if pipeline_around(schedule, nest) == 1:
             held = math.prod([loop.extent for loop in nest.loops if loop.kind not in THREADS])
             check_limit(name, "registers in each thread for double buffering", held, target.max_registers)

@@ -11,6 +11,7 @@ from rlsched.space.rules.cpu_tiling import tile_for_cpu
 from rlsched.space.rules.cuda_binding import bind_points
 from rlsched.space.rules.cuda_cross_thread import CrossThreadReduction
 from rlsched.space.rules.cuda_staging import inline_into_readers, tile_transposition
+from rlsched.space.rules.cuda_tensor_cores import tile_for_tensor_cores
 from rlsched.space.rules.cuda_tiling import tile_for_cuda
 from rlsched.space.rules.graph import factor_reduction, fuse_epilogue, inline_elementwise
 from rlsched.targets import Target
@@ -42,6 +43,7 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Phase]:
         if schedule.nests[stage].host is not None:
             return schedule
         if target.kind == "cuda":
+            schedule = tile_for_tensor_cores(schedule, stage, choose)
             return tile_for_cuda(schedule if is_replaced else _CROSS_THREAD(schedule, stage, choose), stage, choose)
         return Then(choose_location(schedule, stage, choose), tile_for_cpu)
 

@@ -39,7 +39,10 @@ def bind_points(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     if not is_untouched(nest):
         return schedule
     size, names = math.prod(nest.sizes), [loop.name for loop in nest.loops if not loop.reduces]
-    widths = [n for n in vector_widths(nest.stage, target) if size % n == 0]
+    longer = [axis.name for axis in nest.stage.axes if axis.extent > 1]
+    if nest.packing and not nest.stage.reducer and longer[-1:] != [along := nest.stage.axes[nest.packing[-1][0]].name]:
+        return _bind_repacking(schedule, stage, along, choose, target)
+    widths = [n for n in vector_widths(nest.stage, target, longer[-1] if longer else None) if size % n == 0]
     width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1] if size >= 1 << 16 else 1, 1)
     options = powers_of_two(1024, size // width, target.warp)
     default, describe = nearest(options, min(256, target.max_threads)), facts.cuts(size // width)
@@ -52,3 +55,21 @@ def bind_points(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     if run:
         schedule = unroll(schedule, stage, run[-1].name, 8)
     return vectorize(schedule, stage, f"{fused}.2")
+
+
+def _bind_repacking(schedule: Schedule, stage: str, along: str, choose: Chooser, target: CudaTarget) -> Schedule:
+    """A stage that is stored with another axis innermost. A few threads write a run of that, and the next few the next.
+
+    So a warp reads several short runs and writes several, and uses most of each sector that it touches.
+    """
+    nest = schedule.nests[stage]
+    length, others = nest.extent_of(along), [loop.name for loop in nest.loops if loop.name != along]
+    width = max(n for n in vector_widths(nest.stage, target, along, 0) if length % n == 0)
+    options = powers_of_two(8, length // width)
+    run = choose(Topic.CACHE_TILE, stage, "run", options, nearest(options, 2), 1, facts.cuts(length // width))
+    schedule = split(schedule, stage, along, (None, run, width))
+    order = [f"{along}.0", *others, f"{along}.1"]
+    schedule = fuse(reorder(schedule, stage, [*order, f"{along}.2"]), stage, order)
+    schedule = split(schedule, stage, fused := "_".join(order), (None, min(256, target.max_threads)))
+    schedule = bind(bind(schedule, stage, f"{fused}.0", "block.x"), stage, f"{fused}.1", "thread.x")
+    return vectorize(schedule, stage, f"{along}.2")

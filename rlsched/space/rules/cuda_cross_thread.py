@@ -73,7 +73,8 @@ class CrossThreadReduction:
 
     def _block(self, stage: str, work: Stage, rows: int, choose: Chooser, target: CudaTarget) -> tuple[int, int, int]:
         """The vector width, the threads along a row, and the rows in a block."""
-        widths = [n for n in vector_widths(work, target) if work.reduce_axes[-1].extent % n == 0]
+        last = work.reduce_axes[-1]
+        widths = [n for n in vector_widths(work, target, last.name) if last.extent % n == 0]
         width = choose(Topic.VECTOR_WIDTH, stage, "width", widths, widths[-1], 1)
         pieces = _sizes(work)[1] // width
         # A row twice as long as its work would leave half of its threads idle.
@@ -187,7 +188,7 @@ def _bind_rows(schedule: Schedule, stage: str, names: list[str], rows: int) -> S
 def _spread(schedule: Schedule, stage: str, names: list[str], threads: int, width: int, target: CudaTarget) -> Schedule:
     """Distribute the innermost loops over thread.x, up to `width` adjacent elements at a time."""
     nest, (*rest, last) = schedule.nests[stage], names
-    width = math.gcd(width, nest.loops[-1].extent, vector_widths(nest.stage, target)[-1])
+    width = math.gcd(width, nest.loops[-1].extent, vector_widths(nest.stage, target, nest.loops[-1].axis)[-1])
     fused = "_".join([*rest, f"{last}.0"])
     schedule = fuse(split(schedule, stage, last, (None, width)), stage, [*rest, f"{last}.0"])
     schedule = reorder(split(schedule, stage, fused, (None, threads)), stage, [f"{fused}.1", f"{fused}.0"])

@@ -29,12 +29,12 @@ from rlsched.schedule.tile import storage_of
 from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
 from rlsched.space.facts import Copy
-from rlsched.space.postprocs.cuda_usage import usage_of, vector_widths
+from rlsched.space.postprocs.cuda_usage import usage_of, vector_bytes, vector_widths
 from rlsched.space.rules.cuda_binding import fuse_and_bind, is_untouched
 from rlsched.targets import CudaTarget
 
 # Double buffering holds a thread's share of the next tiles in registers, and any more than this would spill.
-_MAX_PREFETCHED = 128
+MAX_PREFETCHED = 128
 _DEEPEST_PIPELINE = 4
 _CHEAP = 8  # In multiply-adds: a stage this cheap may be recomputed by each block that reads it.
 
@@ -78,7 +78,7 @@ def stage_inputs(schedule: Schedule, stage: str, loop: str, by_rows: Collection[
 
     options = [0]
     if staged and outer.extent > 1:
-        options += [1] * (staged <= _MAX_PREFETCHED * math.prod(launch.block))
+        options += [1] * (staged <= MAX_PREFETCHED * math.prod(launch.block))
         options += range(2, 1 + min(outer.extent, _DEEPEST_PIPELINE)) if target.copies_asynchronously else ()
     default = int(1 in options and len(work.reduce_axes) == 1 and 2 * used <= room)
     if depth := choose(Topic.PIPELINE, stage, "pipeline", options, default, 0):
@@ -126,17 +126,18 @@ def _fetch(
     while first and nest.sizes[first] == shape[first] and shape[-1] % 4 and not is_transposed:
         first -= 1
     aligned = math.gcd(math.prod(nest.sizes[first:]), math.prod(shape[first:]))
-    widths = [n for n in vector_widths(nest.stage, choose.target) if aligned % n == 0]
+    along = None if is_transposed else nest.stage.axes[-1].name
+    widths = [n for n in vector_widths(nest.stage, choose.target, along) if aligned % n == 0]
     widths = widths[:1] if is_transposed and is_asynchronous else widths  # Such a copy cannot scatter a vector.
     default = nearest(widths, math.prod(nest.sizes) // math.prod(block))
     width = choose(Topic.VECTOR_WIDTH, stage, f"fetch.{read.buffer.name}", widths, default, 1)
     names = [loop.name for loop in nest.loops]
     if len(row := names[first:]) > 1:
         schedule, names = fuse(schedule, copy, row), [*names[:first], "_".join(row)]
-    return _deal(schedule, copy, names, block, width)
+    return deal(schedule, copy, names, block, width)
 
 
-def _deal(schedule: Schedule, stage: str, loops: Sequence[str], block: Sequence[int], width: int) -> Schedule:
+def deal(schedule: Schedule, stage: str, loops: Sequence[str], block: Sequence[int], width: int) -> Schedule:
     """Distribute a stage's innermost loops over a block's threads, `width` adjacent elements at a time."""
     *rest, last = loops
     fused, axes = "_".join([*rest, f"{last}.0"]), ["thread.y", "thread.x"] if block[1] > 1 else ["thread.x"]
@@ -157,11 +158,13 @@ def inline_into_readers(schedule: Schedule, stage: str, choose: Chooser) -> Sche
     readers = [schedule.nests[consumer.name] for consumer in schedule.flow.consumers[stage]]
     if nest.stage.reducer or not is_untouched(nest) or not any(r.stage.reducer or r.scope == SHARED for r in readers):
         return schedule
-    is_narrow = vector_widths(nest.stage, target)[-1] == target.lanes  # A wider type would overfill their vectors.
-    if is_narrow and pattern(nest.stage).cost <= _CHEAP and stage not in schedule.constant_stages():
+    is_packed = bool(nest.packing or nest.padding)
+    if not is_packed and pattern(nest.stage).cost <= _CHEAP and stage not in schedule.constant_stages():
         with contextlib.suppress(ScheduleError):
             inlined = inline(schedule, stage)
-            return inlined if choose(Topic.LOCATION, stage, "inline_into_readers", (0, 1), 1, 0) else schedule
+            # A wider type would overfill the readers' vectors.
+            if all(vector_bytes(inlined.nests[own.stage.name]) <= target.max_vector_bytes for own in readers):
+                return inlined if choose(Topic.LOCATION, stage, "inline_into_readers", (0, 1), 1, 0) else schedule
     return schedule
 
 
@@ -170,7 +173,7 @@ def tile_transposition(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     nest, target = schedule.nests[stage], choose.target
     assert isinstance(target, CudaTarget)
     work, reads = nest.stage, pattern(nest.stage).reads
-    if work.reducer or work.into or not (is_untouched(nest) and reads and len(work.axes) > 1):
+    if work.reducer or work.into or nest.packing or not (is_untouched(nest) and reads and len(work.axes) > 1):
         return schedule
     read, sizes = max(reads, key=lambda own: own.buffer.size), {axis.name: axis.extent for axis in work.axes}
     *_, along = None, *(axes := [read.plain_axis(dim) for dim, terms in enumerate(read.dims) if terms])
@@ -187,11 +190,11 @@ def tile_transposition(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     schedule = fuse_and_bind(reorder(schedule, stage, blocks + inner), stage, blocks, "block.x")
     block, widest = (256, 1), vector_widths(work, target)[-1]
     schedule, copy = (
-        _deal(schedule, stage, inner, block, math.gcd(widest, sizes[across])),
+        deal(schedule, stage, inner, block, math.gcd(widest, sizes[across])),
         copy_name(schedule, read.buffer.name),
     )
     schedule = compute_at(cache_read(schedule, stage, read.buffer.name), copy, stage, "_".join(blocks), SHARED)
     schedule = transform_layout(schedule, copy, [(dim, 1) for dim in range(len(read.dims))], 1)
-    return _deal(
+    return deal(
         schedule, copy, [loop.name for loop in schedule.nests[copy].loops], block, math.gcd(widest, sizes[along])
     )

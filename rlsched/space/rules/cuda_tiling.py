@@ -82,7 +82,7 @@ def _describe(
     return facts.cut(*tile[axis]), along, facts.jobs(blocks, work.points, target, math.prod(threads.values()))
 
 
-def _reduction_order(work: Stage) -> tuple[list[str], str, list[str]]:
+def reduction_order(work: Stage) -> tuple[list[str], str, list[str]]:
     """The axes that go outside the fetches, the one that is fetched in chunks, and those that each fetch covers."""
     sizes, spatial = {axis.name: axis.extent for axis in work.reduce_axes}, {axis.name for axis in work.axes}
     dims = [{axis for axis, _ in terms} for read in pattern(work).reads for terms in read.dims]
@@ -112,7 +112,7 @@ def tile_for_cuda(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     least = target.warp if work.outputs[0].size > 2 * target.warp else 1
     registers, threads = _tile_sizes(nest, least, choose, target)
     block, accumulators = math.prod(threads.values()), math.prod(registers.values())
-    before, axis, window = _reduction_order(work)
+    before, axis, window = reduction_order(work)
     slices = _slices(work, sizes[axis], block, accumulators, choose, target)
     # Where neighbouring threads take neighbouring rows of an operand, its tile need not be transposed.
     crosswise = {crosswise_axis(work, read) for read in uses.reads}

@@ -15,15 +15,26 @@ namespace emulator {
 void** buffers;
 
 namespace {
-constexpr int kWarp = 32, kMaxThreads = 1024, kMaxShared = 256;
+constexpr int kWarp = 32, kMaxThreads = 1024, kMaxShared = 256, kMaxProducts = 64;
 constexpr Size kStackBytes = 512 << 10;
 
-enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+enum State { kReady, kAtShuffle, kAtWarp, kAtBarrier, kDone };
 struct Copy {
   void* to;
   char data[16];
   Size bytes;
   long group;
+};
+struct Words {
+  int at[6];
+};
+struct Product {
+  Type types[2];
+  int columns;
+  void* d;
+  int a[2][8];  // this thread's two rows
+  unsigned long long descriptor;
+  bool transposes;
 };
 struct Fiber {
   void* resume[5];
@@ -35,6 +46,10 @@ struct Fiber {
   Copy* copies;  // in flight, oldest first
   int copying, room;
   long groups;
+  Words shown;
+  Product products[kMaxProducts];  // in flight
+  int started_products, committed_products;
+  bool has_begun;
 };
 
 Fiber fibers[kMaxThreads], *current;
@@ -42,6 +57,8 @@ void* scheduler[5];
 void (*running)();
 bool reversed;
 char* arena;
+Size arena_bytes;
+Words gathered[kWarp];
 void* poisoned[kMaxShared];
 int poisoned_count;
 
@@ -67,6 +84,7 @@ void serve() {
   for (;;) {
     running();
     require(!current->copying, "a copy was never awaited");
+    require(!current->started_products, "a product was never awaited");
     wait(kDone, 0);
   }
 }
@@ -87,6 +105,13 @@ __attribute__((noinline)) void resume(Fiber* fiber) {
 
 // Completes the shuffles at which a warp's lanes are waiting. Returns whether there were any.
 bool exchange(Fiber* warp, int lanes) {
+  int gathering = 0;
+  for (int lane = 0; lane < lanes; ++lane) gathering += warp[lane].state == kAtWarp;
+  if (gathering) {
+    require(gathering == kWarp, "only a part of a warp runs an instruction that needs all of it");
+    for (int lane = 0; lane < kWarp; ++lane) gathered[lane] = warp[lane].shown, warp[lane].state = kReady;
+    return true;
+  }
   bool any = false;
   for (int lane = 0; lane < lanes; ++lane) {
     Fiber& own = warp[lane];
@@ -123,7 +148,99 @@ void run_block(Triple block) {
       require(fibers[n].line == fibers[0].line, "divergent barrier", fibers[n].line ? fibers[n].line : fibers[0].line);
   } while (fibers[0].state != kDone);
 }
+
+// Gives this thread's lane, once `gathered` has every lane's words.
+int gather(Words words) {
+  current->shown = words;
+  wait(kAtWarp, 0);
+  return (current - fibers) % kWarp;
+}
+
+const char* in_shared(Size offset, Size bytes) {
+  require(offset + bytes <= arena_bytes, "a product reads outside shared memory");
+  return arena + offset;
+}
+
+int size_of(Type type) { return type == tf32 ? 4 : type == bf16 || type == f16 ? 2 : 1; }
+
+double element(Type type, const void* row, int n) {
+  unsigned bits = 0;
+  memcpy(&bits, static_cast<const char*>(row) + n * size_of(type), size_of(type));
+  if (type == s8 || type == u8) return type == s8 ? (signed char)bits : (int)bits;
+  if (type == f16) return from_float16(bits);
+  return __int_as_float(type == bf16 ? bits << 16 : bits & ~0x1fff);
+}
+
+// Adds the product of two rows of 32 bytes to an accumulator.
+void accumulate(const Type* types, void* d, int n, const void* a, const void* b) {
+  double sum = 0;
+  for (int k = 0; k < 32 / size_of(types[0]); ++k) sum += element(types[0], a, k) * element(types[1], b, k);
+  if (size_of(types[0]) == 1) static_cast<unsigned*>(d)[n] += (int)sum;
+  else static_cast<float*>(d)[n] += sum;
+}
+
+// Each word of `gathered` is of an 8 by 4 matrix of words. A row's two halves are in the words `first` and `second`.
+void row_of(int row, int first, int second, int* words) {
+  for (int n = 0; n < 8; ++n) words[n] = gathered[4 * row + n % 4].at[n < 4 ? first : second];
+}
+
+void finish(const Product& own, int lane) {
+  const Size start = (own.descriptor & 0x3fff) << 4, panel = (own.descriptor >> 16 & 0x3fff) << 4;
+  const Size eight_rows = (own.descriptor >> 32 & 0x3fff) << 4, row = 256 >> (own.descriptor >> 62);
+  require(row < 256 && start % (8 * row) < row, "wgmma's tile must be swizzled, and start in the first of eight rows");
+  const int size = size_of(own.types[1]);
+  for (int n = 0; n < own.columns / 2; ++n) {
+    const Size column = n / 4 * 8 + lane % 4 * 2 + n % 2;
+    char b[32];
+    for (Size k = 0; k < 32 / size; ++k) {
+      const Size line = own.transposes ? k : column, along = (own.transposes ? column : k) * size;
+      const Size plain = start + line / 8 * eight_rows + line % 8 * row + along / row * panel + along % row;
+      memcpy(b + k * size, in_shared(plain ^ (plain >> 3 & (row - 16)), size), size);
+    }
+    accumulate(own.types, own.d, n, own.a[n / 2 % 2], b);
+  }
+}
 }  // namespace
+
+void load_matrices(int count, bool transposes, int* to, const void* row) {
+  require((Size)row % 16 == 0, "ldmatrix needs rows that are aligned to 16 bytes");
+  Words words;
+  memcpy(words.at, row, 16);
+  const int lane = gather(words), group = lane / 4, place = lane % 4;
+  for (int n = 0; n < count; ++n) {
+    const Words* matrix = gathered + 8 * n;
+    auto half = [&](int line) { return (unsigned)matrix[line].at[group / 2] >> 16 * (group % 2) & 0xffff; };
+    to[n] = transposes ? half(2 * place) | half(2 * place + 1) << 16 : matrix[group].at[place];
+  }
+}
+
+void multiply(Type first, Type second, void* d, const int* a, const int* b) {
+  const int lane = gather({{a[0], a[1], a[2], a[3], b[0], b[1]}});
+  const Type types[] = {first, second};
+  for (int n = 0; n < 4; ++n) {
+    int row[8], column[8];
+    row_of(lane / 4, n / 2, n / 2 + 2, row);
+    row_of(lane % 4 * 2 + n % 2, 4, 5, column);
+    accumulate(types, d, n, row, column);
+  }
+}
+
+void begin_products() { current->has_begun = true; }
+
+void start_product(Type first, Type second, int columns, void* d, const int* a, unsigned long long where, bool across) {
+  require(current->has_begun && current->started_products < kMaxProducts, "a product starts without its fence");
+  const int lane = gather({{a[0], a[1], a[2], a[3]}});
+  Product& own = current->products[current->started_products++] = {{first, second}, columns, d, {}, where, across};
+  for (int half = 0; half < 2; ++half) row_of(lane / 4, half, half + 2, own.a[half]);
+}
+
+void commit_products() { current->committed_products = current->started_products, current->has_begun = false; }
+
+void await_products() {
+  require(current->committed_products == current->started_products, "a product is awaited before it is committed");
+  for (int n = 0; n < current->started_products; ++n) finish(current->products[n], (current - fibers) % kWarp);
+  current->started_products = current->committed_products = 0;
+}
 
 void barrier(int line) { wait(kAtBarrier, line); }
 
@@ -165,7 +282,7 @@ char* dynamic_shared() { return arena; }
 void launch(Triple grid, Triple block, Size shared_bytes, void (*kernel)()) {
   require(block.x * block.y * block.z <= kMaxThreads, "too many threads");
   running = kernel;
-  arena = static_cast<char*>(malloc(shared_bytes));
+  arena = static_cast<char*>(malloc(arena_bytes = shared_bytes));
   int blocks = grid.x * grid.y * grid.z;
   for (int n = 0; n < blocks; ++n) {
     blockIdx = unflatten(nth(n, blocks), grid);

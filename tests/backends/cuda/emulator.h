@@ -15,6 +15,14 @@ char* dynamic_shared();
 void start_copy(void* to, const void* from, Size bytes);
 void commit_copies();
 void await_copies(int pending);
+void load_matrices(int count, bool transposes, int* to, const void* row);
+enum Type { bf16, f16, tf32, s8, u8 };
+void multiply(Type, Type, void* d, const int* a, const int* b);
+// A wgmma reads shared memory and adds to its accumulators only when the thread awaits it.
+void begin_products();
+void start_product(Type, Type, int columns, void* d, const int* a, unsigned long long descriptor, bool transposes);
+void commit_products();
+void await_products();
 void launch(Triple grid, Triple block, Size shared_bytes, void (*kernel)());
 void run_launches();  // written by the driver
 extern void** buffers;
@@ -42,6 +50,9 @@ T shuffle_xor(unsigned mask, T value, int gap, int line) {
 extern emulator::Triple threadIdx, blockIdx;
 
 #define __global__
+#define __device__
+#define __forceinline__ inline
+#define __cvta_generic_to_shared(place) ((const char*)(place) - emulator::dynamic_shared())
 #define __launch_bounds__(...)
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
@@ -49,16 +60,30 @@ extern emulator::Triple threadIdx, blockIdx;
 #define __shfl_xor_sync(mask, value, gap) emulator::shuffle_xor(mask, value, gap, __LINE__)
 
 template <int bytes>
-void copy_async(void* to, const void* from, bool on, bool wanted) {
+void copy_async(void* to, const void* from, bool on, int read) {
   if (!on) return;
   struct alignas(bytes) Piece {
     char all[bytes];
   };
   // Both ends are touched here, where the sanitizers check their bounds and alignment.
-  const Piece piece = wanted ? *static_cast<const Piece*>(from) : Piece{};
+  Piece piece{};
+  for (int n = 0; n < read; ++n) piece.all[n] = static_cast<const Piece*>(from)->all[n];
   *static_cast<Piece*>(to) = piece;
   emulator::start_copy(to, &piece, bytes);
 }
+template <int count, int transposes>
+void load_matrices(int* to, const void* row) {
+  to[count - 1] = 0;
+  emulator::load_matrices(count, transposes, to, row);
+}
+using emulator::await_products;
+using emulator::begin_products;
+using emulator::commit_products;
+inline void publish_shared() {}
+template <int count, class T>
+void pin(T*) {}
+inline short to_float16(float x) { return __builtin_bit_cast(short, (_Float16)x); }
+inline float from_float16(short bits) { return __builtin_bit_cast(_Float16, bits); }
 using emulator::commit_copies;
 template <int pending>
 void await_copies() {

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends.cuda.copies import PRELUDE
+from rlsched.backends.cuda.helpers import definition
 from rlsched.measure.check import answers_for
 from rlsched.measure.comparison import mismatch, scale_of
 from rlsched.space.postprocs.verify import verify_cuda
@@ -36,6 +36,13 @@ _FLAGS = [
 ]
 # Fibers have stacks of their own, which the sanitizer's use-after-return check would replace.
 _ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
+# The helpers that emulator.h has in place of PTX. A product's types are read from its instruction.
+_EMULATED = (
+    "to_float16", "from_float16", "copy_async", "commit_copies", "await_copies", "load_matrices", "begin_products",
+    "commit_products", "await_products", "publish_shared", "pin",
+)  # fmt: skip
+_MMA = r"emulator::multiply(emulator::\1, emulator::\2, d, a, b);\n"
+_WGMMA = r"emulator::start_product(emulator::\2, emulator::\3, \1, d, a, descriptor, transposes);\n"
 
 
 class EmulationError(AssertionError):
@@ -58,7 +65,10 @@ def runtime():
 
 def _for_host(source):
     """Only the inline PTX and declarations of shared memory are touched, as no macro can reach them."""
-    source = source.replace(PRELUDE, "")
+    for helper in _EMULATED:
+        source = source.replace(definition(helper), "")
+    source = re.sub(r'asm\("mma\.sync.*?m16n8k\d+.row.col.\w+.(\w+).(\w+).*?\);\n', _MMA, source, flags=re.DOTALL)
+    source = re.sub(r'asm volatile\("wgmma.*?m64n(\d+)k\d+.\w+.(\w+).(\w+).*?\);\n', _WGMMA, source, flags=re.DOTALL)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = emulator::dynamic_shared();", source)
     return re.sub(r"__shared__ .* (\w+)\[\d+\];", r"\g<0> emulator::poison_shared(\1, sizeof \1);", source)
 

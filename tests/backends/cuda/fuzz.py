@@ -1,6 +1,6 @@
 """Random schedules at awkward sizes, each compiled by NVRTC and run in the emulator.
 
-    python -m tests.backends.cuda.fuzz --count N [--seed S]
+    python -m tests.backends.cuda.fuzz --count N [--seed S] [--tensor-cores]
 
 Case n of a run uses seed S + n, so `--count 1` with that seed repeats it.
 """
@@ -24,7 +24,7 @@ from rlsched.ir.expr import call, cast, lookup, select
 from rlsched.ir.workload import GeneratedGraph
 from rlsched.schedule import replay
 from rlsched.schedule.trace import PRIMITIVES, format_trace
-from rlsched.space import Space
+from rlsched.space import Space, Topic
 from rlsched.space.free import offers
 from rlsched.space.postprocs import postprocess
 from rlsched.targets import resolve
@@ -51,6 +51,11 @@ _SIZES = {
     "D": (1, 2),
     "Q": (4, 8),
     "G": (0, 16, 32),
+    "W": (8, 16, 24, 40, 64, 67, 96, 128, 136, 200, 264),
+    "C": (3, 8, 16, 24, 32, 40, 64, 72),
+    "R": (16, 32, 48, 61, 64, 72, 128, 200, 256, 384),
+    "F": ("bfloat16", "float16"),
+    "N": ("bfloat16", "float16", "int8"),
     "A": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
 }
 FORMS = {
@@ -81,6 +86,17 @@ FORMS = {
     "capsule_conv2d": "n=1,h=3,w=H,ci=T,co=T,kernel=T,padding=B,capsule=D",
     "max_pool2d": "n=D,h=H,w=H,c=S,kernel=3,stride=T,padding=B",
     "avg_pool2d": "n=D,h=H,w=H,c=S,kernel=T,stride=T",
+}
+PRODUCT_FORMS = {
+    "matmul": "m=W,n=W,k=R,dtype=N",
+    "batch_matmul": "b=T,m=W,n=W,k=R,transposed=B,dtype=N",
+    "linear": "m=M,n=W,k=R,bias=B,activation=A,dtype=F",
+    "quantized_linear": "m=M,n=W,k=128,bits=Q,group=G,dynamic=B,bias=B,dtype=bfloat16",
+    "attention": "b=T,seq=W,dim=C,causal=B,dtype=F",
+    "conv1d": "n=T,w=M,ci=C,co=C,kernel=T,stride=D,padding=D,dilation=D,channels_last=B,dtype=N",
+    "conv2d": "n=T,h=H,w=H,ci=C,co=C,kernel=T,stride=D,padding=B,bias=B,residual=B,channels_last=B,dtype=F",
+    "conv3d": "n=1,d=3,h=H,w=H,ci=32,co=16,kernel=T,padding=B,groups=D,channels_last=B,dtype=F",
+    "conv_transpose2d": "n=1,h=H,w=H,ci=C,co=C,kernel=T,stride=D,padding=B,channels_last=B,dtype=F",
 }
 
 
@@ -152,8 +168,30 @@ GRAPHS = {make.__name__[1:]: make for make in _MAKERS}
 FAMILIES = (*FORMS, *GRAPHS)
 
 
+def _gathered_rows(g, m, n):
+    table, rows, w = g.input((9, n), "bfloat16"), g.input((m,)), g.input((n, 24), "bfloat16")
+    return g.workload(g.reduce("sum", (m, 24), (n,), lambda i, j, k: table[_place(rows[i], 9), k] * w[k, j]))
+
+
+def _mixed_signs(g, m, n):
+    x, w = g.input((m, n), "uint8"), g.input((40, n), "int8")
+    return g.workload(g.reduce("sum", (m, 40), (n,), lambda i, j, k: x[i, k] * w[j, k]))
+
+
+PRODUCT_GRAPHS = {"gathered_rows": _gathered_rows, "mixed_signs": _mixed_signs}
+# These are scheduled with tensor cores wherever the rule offers them.
+PRODUCTS = tuple(f"narrow {name}" for name in (*PRODUCT_FORMS, *PRODUCT_GRAPHS))
+
+
 def random_workload(family, draw):
     """A description, and the workload."""
+    if (name := family.removeprefix("narrow ")) in PRODUCT_GRAPHS:
+        m, n = draw.choice(_SIZES["W"]), draw.choice(_SIZES["R"])
+        return f"{family} {m}x{n}", PRODUCT_GRAPHS[name](GeneratedGraph(), m, n)
+    if family in PRODUCTS:
+        spec = name + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in PRODUCT_FORMS[name])
+        spec = with_ranges(spec, draw) if draw.random() < 0.3 else spec
+        return spec, parse_spec(spec)
     if family in GRAPHS:
         m, n = draw.choice(_SIZES["M"]), draw.choice(_SIZES["L"])
         return f"{family} {m}x{n}", GRAPHS[family](GeneratedGraph(), m, n)
@@ -163,16 +201,19 @@ def random_workload(family, draw):
     return spec, parse_spec(spec)
 
 
-def random_candidate(space, draw):
+def random_candidate(space, draw, keeps_tensor_cores=False):
     """Decisions in order, then mutations. Every option on the way is tried, as the environment's mask does."""
     candidate, position, boldness = space.default, 0, draw.choice((0.3, 1, 1))
     while position < len(candidate.decisions):
-        varied = [space.vary(candidate, position, value, False) for value in candidate.decisions[position].options]
-        if draw.random() < boldness:
+        _, topic, _, options, _ = candidate.decisions[position]
+        is_forced = keeps_tensor_cores and topic is Topic.INSTRUCTION
+        varied = [space.vary(candidate, position, value, False) for value in options[is_forced:]]
+        if is_forced or draw.random() < boldness:
             candidate = draw.choice([other for other in varied if not other.reason])
         position += 1
     for _ in range(draw.randrange(4)):
-        varied = [space.vary(candidate, position, value, True) for _, position, value in space.mutations(candidate)]
+        changes = [own[1:] for own in space.mutations(candidate) if not (keeps_tensor_cores and own[2] == "none")]
+        varied = [space.vary(candidate, position, value, True) for position, value in changes]
         candidate = draw.choice([candidate] + [other for other in varied if not other.reason])
     return candidate
 
@@ -180,7 +221,7 @@ def random_candidate(space, draw):
 def free_schedule(guided, target, draw):
     """A part of a guided schedule's trace, perhaps none, and then any primitives that the verifier accepts."""
     target, trace = replace(target, max_unrolled=_FREE_UNROLLED), guided.trace
-    for length in range(draw.choice((0, draw.randint(0, len(trace)))), -1, -1):
+    for length in range(draw.choice((0, draw.randint(0, len(trace)), len(trace))), -1, -1):
         with contextlib.suppress(ScheduleError):
             finished = postprocess(schedule := replay(guided.workload, trace[:length]), target)
             break
@@ -200,9 +241,10 @@ def run_case(seed, families=FAMILIES):
     """Families take turns, and so do architectures."""
     draw, (turn, family) = random.Random(seed), divmod(seed, len(families))
     description, workload = random_workload(families[family], draw)
-    target = resolve(f"cuda:{ARCHS[(turn + family) % len(ARCHS)]}")
+    archs = ("sm_80", "sm_90", "sm_90") if (is_product := families[family] in PRODUCTS) else ARCHS
+    target = resolve(f"cuda:{archs[(turn + family) % len(archs)]}")
     try:
-        candidate = random_candidate(Space(workload, target), draw)
+        candidate = random_candidate(Space(workload, target), draw, is_product)
         is_free = draw.random() < _FREE_SHARE
         schedule = free_schedule(candidate.unfinished, target, draw) if is_free else candidate.schedule
         description += f"\n{format_trace(schedule)}" if is_free else f" {candidate.choices}"
@@ -229,7 +271,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, required=True)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, metavar="NAME")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES + PRODUCTS, default=FAMILIES, metavar="NAME")
+    parser.add_argument("--tensor-cores", dest="families", action="store_const", const=PRODUCTS)
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     seeds, failed, began = range(options.seed, options.seed + options.count), 0, time.monotonic()

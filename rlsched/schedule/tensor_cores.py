@@ -1,0 +1,175 @@
+"""What a nest must be like for a GPU's tensor cores to compute its tile. The verifier and lowering both ask here."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from rlsched.errors import ScheduleError
+from rlsched.ir.buffer import SHARED
+from rlsched.ir.dtypes import DTYPE_BYTES, holds, is_float, is_integer, whole_numbers, wide
+from rlsched.ir.expr import TRUE, Call, Const, Expr, Load, Var, cast, narrowest, terms_of
+from rlsched.ir.sizes import length_of
+from rlsched.ir.stage import REDUCERS, Stage
+from rlsched.schedule.bounds import inner_loops, spans
+from rlsched.schedule.decomposition import init_position
+from rlsched.schedule.state import THREADS, UNROLLED, VECTOR, Kind, Nest, Schedule, note
+from rlsched.schedule.tile import group_cut, storage_of, tile_cuts
+from rlsched.targets.tensor_cores import TensorCore
+
+
+class Fit(NamedTuple):
+    """The position of the loop through one instruction's depth, and the stage's value for each operand."""
+
+    depth: int
+    a: Expr
+    b: Expr
+
+
+class Descriptor(NamedTuple):
+    """How wgmma finds `b` in shared memory: in swizzled rows that run along the depth, or along the columns."""
+
+    runs_along_columns: bool
+    row_bytes: int
+    panel_bytes: int  # from one row's columns to the next ones
+
+
+def _whole_range(value: Expr) -> tuple[int, int]:
+    """Of an integer, such as a quantised weight less its zero point."""
+    match value:
+        case Const():
+            return value.value, value.value
+        case Call(op="cast", args=(source,)) if is_integer(source.dtype) and holds(value.dtype, source.dtype):
+            return _whole_range(source)
+        case Call(op="add" | "sub", args=(a, b)):
+            (low, high), (least, most) = _whole_range(a), _whole_range(b)
+            return (low + least, high + most) if value.op == "add" else (low - most, high - least)
+    return whole_numbers(value.dtype)
+
+
+def _is_exact_in(dtype: str, side: Expr) -> bool:
+    if holds(dtype, side.dtype):
+        return True
+    whole = side.args[0] if isinstance(side, Call) and side.op == "cast" else side
+    if not is_integer(whole.dtype):
+        return False
+    (low, high), (least, most) = whole_numbers(dtype), _whole_range(whole)
+    return low <= least and most <= high
+
+
+@functools.lru_cache(maxsize=4096)
+def operands_of(
+    stage: Stage, core: TensorCore, rows: frozenset[str], columns: frozenset[str]
+) -> tuple[Expr, Expr] | str:
+    """The values of `a` and `b`, where these axes run down the tile and across it. Or why there are none."""
+    term, dtype = stage.term, wide(core.a)
+    is_sum = stage.reducer is not None and stage.reducer == REDUCERS["sum"](stage.values[0].dtype)
+    if not (is_sum and isinstance(term, Call) and term.op == "mul" and term.dtype == dtype):
+        return f"it is not a sum of products in {dtype}"
+    sides = list(map(narrowest, term.args))
+    for a, b in (sides, sides[::-1]):
+        if columns.isdisjoint(var.name for var in a.vars) and rows.isdisjoint(var.name for var in b.vars):
+            if _is_exact_in(core.a, a) and _is_exact_in(core.b, b):
+                return cast(a, core.a), cast(b, core.b)
+            return f"its operands are {a.dtype} and {b.dtype}, which do not fit {core.a} and {core.b}"
+    return "one operand must stay the same along the tile's rows, and the other along its columns; reorder the tile"
+
+
+def _axes_under(nest: Nest, axis: str) -> frozenset[str]:
+    parts = dict(nest.derived).get(axis)
+    return frozenset([axis]) if parts is None else frozenset().union(*[_axes_under(nest, own.axis) for own in parts])
+
+
+@functools.lru_cache(maxsize=4096)
+def fit(nest: Nest, core: TensorCore) -> Fit | str:
+    """Or why the nest's loops do not fit."""
+    loops, (run, tile) = nest.loops, tile_cuts(nest)
+    reducing = [position for position, loop in enumerate(loops) if loop.reduces]
+    if not reducing:
+        return "it is not a reduction"
+    if nest.host is not None:
+        return "it is computed inside another stage"
+    depth = reducing[-1]
+    if depth >= len(loops) - 2 or (loops[-2].kind, loops[-1].kind) != (UNROLLED, VECTOR):
+        return "it must end in an unrolled loop and a vector loop, over spatial axes"
+    *_, rows, columns = loops
+    if depth < tile or loops[depth].kind is not UNROLLED or loops[depth].extent != core.depth:
+        return f"{loops[depth].name} must have {core.depth} steps, and be unrolled with the loops inside it"
+    if rows.extent % core.rows:
+        return f"{rows.name} has {rows.extent} steps; split it by a multiple of {core.rows}"
+    if not core.takes_columns(columns.extent):
+        return f"{columns.name} has {columns.extent} steps; split it by 8, or by a multiple of 16 up to 256"
+    if (width := note(columns.notes, "write_width", 2)) not in (2, 4, 8) or columns.extent % (4 * width):
+        return f"write_width must be 2, 4 or 8, and divide a quarter of {columns.name}"
+    if any(loop.attached for loop in loops[depth:]):
+        return "another stage is computed inside the tile"
+    if any(loop.kind is Kind.THREAD_X for loop in loops):
+        return f"thread.x is for the {core.threads} threads that share a tile; bind the tiles to thread.y"
+    if reducing[0] < run or init_position(nest) is not None or any(loops[n].kind in THREADS for n in reducing):
+        return "its reduction loops must all be just outside the tile; to share them out, apply rfactor"
+    if nest.stage.group and (group_cut(nest) is None or core.is_asynchronous):
+        return "a sum of groups needs mma, with the loops over one group whole and innermost"
+    found = operands_of(nest.stage, core, _axes_under(nest, rows.axis), _axes_under(nest, columns.axis))
+    return found if isinstance(found, str) else Fit(depth, *found)
+
+
+def fitted(nest: Nest) -> Fit:
+    """Of a nest that uses tensor cores. A later primitive may have changed its loops."""
+    assert nest.tensor_core
+    if isinstance(found := fit(nest, nest.tensor_core), str):
+        raise ScheduleError(f"cannot tensorize {nest.stage.name} with {nest.tensor_core.name}: {found}")
+    return found
+
+
+def is_zero_filled(schedule: Schedule, nest: Nest) -> bool:
+    """Whether it holds zeros where its region lies outside its tensor, so that tensor cores need not skip those."""
+    return nest.scope == SHARED and not nest.stage.reducer and bool(schedule.nests[nest.host or ""].tensor_core)
+
+
+def is_zero_past(schedule: Schedule, operand: Expr, axis: Var) -> bool:
+    """Whether an operand reads as zero past the end of a reduction axis."""
+    source = schedule.flow.producer.get(operand.buffer) if isinstance(operand, Load) else None
+    if not (isinstance(operand, Load) and source and is_zero_filled(schedule, schedule.nests[source.name])):
+        return False
+    return runs_through(operand, axis)
+
+
+def runs_through(load: Load, axis: Var) -> bool:
+    """Whether the axis counts through the whole of one dimension."""
+    dims = zip(load.indices, load.buffer.dims, strict=True)
+    return any(index is axis and length_of(axis) == size for index, size in dims)
+
+
+def descriptor_of(schedule: Schedule, nest: Nest) -> Descriptor:
+    """Of a nest that uses wgmma."""
+    if isinstance(found := _descriptor(schedule, nest, fitted(nest)), str):
+        raise ScheduleError(f"wgmma cannot read the second operand of {nest.stage.name}: {found}")
+    return found
+
+
+def _descriptor(schedule: Schedule, nest: Nest, found: Fit) -> Descriptor | str:
+    b, axes = found.b, {axis.name: axis for axis in nest.stage.all_axes}
+    source = schedule.flow.producer.get(b.buffer) if isinstance(b, Load) and b.mask is TRUE else None
+    if not (isinstance(b, Load) and source and (tile := schedule.nests[source.name]).is_swizzled):
+        return "it must be an element of a swizzled stage; apply cache_read, compute_at and swizzle"
+    if tile.host != nest.stage.name:
+        return f"{source.name} must be computed at a loop of {nest.stage.name}"
+    covered, dims = spans(nest, inner_loops(nest, nest.depth_of(source.name), SHARED)), []
+    for loop in (nest.loops[found.depth], nest.loops[-1]):
+        axis = axes.get(loop.axis)
+        using = [dim for dim, index in enumerate(b.indices) if axis in index.vars]
+        is_plain = loop.stride == 1 and len(using) == 1 and (axis, 1) in terms_of(b.indices[using[0]])[0]
+        if not (is_plain and tile.sizes[using[0]] == covered[loop.axis] and tile.sizes[using[0]] % loop.extent == 0):
+            return f"{loop.name} must step through one dimension of {source.name} alone, an element at a time"
+        dims += using
+    axis, whole = axes[nest.loops[found.depth].axis], spans(nest, nest.loops)
+    if (axis.limit is not None or whole[axis.name] > axis.extent) and not is_zero_past(schedule, b, axis):
+        return f"{source.name} is not zero past the end of {axis.name}; split that evenly"
+    (*outer, row, last), size = storage_of(tile, b.buffer).layout, DTYPE_BYTES[b.dtype]
+    if {(row.dim, row.block), (last.dim, last.block)} != {(dim, 1) for dim in dims} or dims[0] == dims[1]:
+        return f"the two innermost digits of {source.name} must be the depth and the columns; apply transform_layout"
+    panels = [digit for digit in outer if digit.dim == last.dim]
+    if len(panels) > 1 or any(digit.dim == row.dim for digit in outer):
+        return f"only the innermost dimension of {source.name} may be cut into panels, and only once"
+    if last.dim == dims[1] and not (size == 2 and is_float(b.dtype) and nest.loops[-1].extent % last.extent == 0):
+        return "rows along the columns need a 16-bit float, and a whole number of them across the tile"
+    return Descriptor(last.dim == dims[1], last.extent * size, size * math.prod(own.stride for own in panels[:1]))
