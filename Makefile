@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow lint pytest conformance fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
-.PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-train gpu-race
+.PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-models gpu-race gpu-train
 
 install: $(VENV)/installed
 
@@ -101,7 +101,7 @@ gpu-%: SHELL := bash
 gpu-%: .SHELLFLAGS := -o pipefail -c
 
 gpu-check:
-	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-sanitize gpu-train gpu-race
+	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-sanitize gpu-race gpu-models gpu-train
 
 gpu-ready:
 	mkdir -p $(RESULTS)
@@ -131,3 +131,7 @@ gpu-train: gpu-ready
 gpu-race: gpu-ready
 	$(GPU_RUN) 430 $(PYTHON) benchmarks/race_gpu.py $(RESULTS)/race.json --minutes $(RACE_MINUTES) $(RACE_OPTIONS) \
 		2>&1 | tee $(RESULTS)/race.txt
+
+gpu-models: gpu-ready
+	$(GPU_RUN) 430 $(PYTHON) benchmarks/models_gpu.py $(RESULTS)/models.json --minutes $(RACE_MINUTES) $(MODEL_OPTIONS) \
+		2>&1 | tee $(RESULTS)/models.txt

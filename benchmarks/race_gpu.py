@@ -1,5 +1,6 @@
-"""The race suite on a GPU against PyTorch eager, and then Inductor as time allows, in float32 with TF32 off.
+"""The race suite on a GPU against PyTorch eager, and its fused and row operators against Inductor.
 
+It runs in float32 with TF32 off, and the larger sizes also in bfloat16.
 Each workload runs at its own size, and with sixteen times the batch or rows (square matmuls at 4096). Both sides
 are captured in CUDA graphs and timed by events in alternating rounds, so neither pays for Python. Results are
 checked against PyTorch in float64 first. The first choices of the policy and of the analytic prior, with no
@@ -24,7 +25,7 @@ from rlsched.agents.search.guide import Guide
 from rlsched.agents.search.strategies import GuidedSearch
 from rlsched.workloads.suites import RACE
 
-# Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest. So they go first.
+# Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest.
 FUSED = ("softmax", "layer_norm", "norm", "linear_gelu", "attention")
 
 
@@ -39,7 +40,8 @@ def cases() -> dict[str, str]:
             found["matmul_4096"] = "matmul:m=4096,n=4096,k=4096"
         elif name != "matmul":
             found[f"{name} x16"] = f"{operator}:{key}={16 * int(size)},{rest}"
-    return found
+    large = [label for label in found if label.endswith(("x16", "_large", "_4096"))]
+    return found | {f"{label} bf16": f"{found[label]},dtype=bfloat16" for label in large}
 
 
 def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:
@@ -88,12 +90,15 @@ def race(spec: str, peer: str, trials: int, policy: Path | None) -> dict[str, An
         sides["prior"] = rlsched.tune(spec, target="cuda", trials=0, strategy=GuidedSearch(Guide()))
         sides["untimed"] = rlsched.tune(spec, target="cuda", trials=0, policy=policy)
     kernel = sides["rlsched"] = rlsched.tune(spec, target="cuda", trials=trials, policy=policy)
-    inputs = [torch.randn(buffer.shape, device="cuda") for buffer in kernel.schedule.workload.inputs]
+    inputs = [
+        torch.randn(b.shape, dtype=getattr(torch, b.dtype), device="cuda") for b in kernel.schedule.workload.inputs
+    ]
     function, _ = eager(spec, inputs)  # The suite is in PyTorch's layouts, so both sides take the same inputs.
     sides["peer"] = function if peer == "eager" else inductor(function)
     want = function(*(x.double() for x in inputs))
+    tolerance = max(1e-4, 2 * torch.finfo(inputs[0].dtype).eps)
     for side, call in sides.items():
-        if not (error := float((call(*inputs) - want).abs().max() / want.abs().max())) < 1e-4:
+        if not (error := float((call(*inputs) - want).abs().max() / want.abs().max())) < tolerance:
             raise ValueError(f"the result of {side} is wrong, by {error:.1e} of the largest output")
     calls = max(1, min(100, round(1e-3 / (kernel.latency or 1))))
     bound = {side: functools.partial(call, *inputs) for side, call in sides.items()}
@@ -117,7 +122,7 @@ def describe(row: dict[str, Any]) -> str:
 
 
 def summarise(rows: list[dict[str, Any]], peer: str) -> None:
-    print(f"{len(rows)} of {len(cases())} workloads were raced against {peer}. Geometric means of their speed to its:")
+    print(f"{len(rows)} workloads were raced against {peer}. Geometric means of their speed to its:")
     titles = {"rlsched": "tuned", "untimed": "with no trials", "prior": "the analytic prior with no trials"}
     for side, title in titles.items():
         if ratios := [row["peer_us"] / row[f"{side}_us"] for row in rows if f"{side}_us" in row]:
@@ -147,7 +152,7 @@ def main() -> int:
     print(setting)
     for peer in ("eager", "inductor"):
         rows = results.setdefault(peer, {})
-        for label in options.only:
+        for label in (own for own in options.only if peer == "eager" or own.split()[0] in FUSED):
             if "ratio" not in rows.get(label, ()) and time.monotonic() < deadline:
                 try:
                     rows[label] = race(cases()[label], peer, options.trials, options.policy)
@@ -155,8 +160,10 @@ def main() -> int:
                     rows[label], failures = {"error": f"{type(error).__name__}: {error}"[:1000]}, failures + 1
                 options.out.write_text(json.dumps(results, indent=1))
             if row := rows.get(label):
-                print(f"{label:18} {peer:8} {describe(row)}")
-        summarise([row for row in rows.values() if "ratio" in row], peer)
+                print(f"{label:23} {peer:8} {describe(row)}")
+        for dtype in ("float32", "bfloat16"):
+            own = [row for label, row in rows.items() if "ratio" in row and ("bf16" in label) == (dtype == "bfloat16")]
+            summarise(own, f"{peer} in {dtype}")
     if tuned := [row for row in results["eager"].values() if row.get("measured")]:
         rate = sum(row["measured"] for row in tuned) / sum(row["tune_seconds"] for row in tuned)
         print(f"{rate:.1f} measured candidates a second, guided by {tuned[0]['guide']}")

@@ -19,7 +19,7 @@ from rlsched.agents.training.runs import Run, open_for
 from rlsched.agents.training.settings import Settings
 from rlsched.targets import CpuTarget
 from rlsched.workloads.specs import parse_spec
-from rlsched.workloads.suites import suite
+from rlsched.workloads.suites import larger
 
 SETTINGS = Settings(updates=600, fit_steps=16)
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
@@ -46,7 +46,7 @@ def gather(kind: str, out: Path, others: list[Path], without: list[str]) -> None
             raise rlsched.Error(f"the package has no records for {kind}; train a run, and give it with --add")
         timed = list(dict.fromkeys(target for run in sources for target in run.targets + run.former_targets))
         workloads = [workload for run in sources for workload in run.train]
-        workloads += map(parse_spec, suite("gpu").train[:LARGER] if kind == "cpu" else ())
+        workloads += map(parse_spec, larger()[:LARGER] if kind == "cpu" else ())
         dropped = {name for family in without for name in OPERATORS_OF[family]}
         workloads = [own for own in dict.fromkeys(workloads) if own.name.partition(":")[0] not in dropped]
         targets, former = (DESCRIBED, timed) if kind == "cpu" else (timed, [])

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 from rlsched.backends import cpu, cuda
 from rlsched.backends.artifact import Artifact, Place
-from rlsched.backends.cpu.chain import Chain
+from rlsched.backends.cpu import chain as cpu_chain
+from rlsched.backends.cuda import chain as cuda_chain
 from rlsched.errors import Error
 from rlsched.lower import Pass, lower
 from rlsched.schedule import Schedule
@@ -45,9 +46,9 @@ def chain(calls: Sequence[tuple[Any, Sequence[Place]]], target: Target) -> Calla
 
     Each executable must already be set up, and comes with the places of its arguments.
     """
+    return cpu_chain.Chain(calls, target) if isinstance(target, CpuTarget) else cuda_chain.Chain(calls)
 
-    def launch(bases: Sequence[int]) -> None:
-        for executable, places in calls:
-            executable.run([bases[base] + offset for base, offset in places])
 
-    return Chain(calls, target) if isinstance(target, CpuTarget) else launch
+def scratch_bytes(artifact: Artifact, target: Target) -> int:
+    """What a chain needs at the start of base 1 for this kernel."""
+    return artifact.scratch[0] if isinstance(target, CpuTarget) else cuda_chain.scratch_offsets(artifact)[-1]

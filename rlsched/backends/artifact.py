@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 class Place(NamedTuple):
     """An address in a chain of kernels: `offset` bytes past one of the bases that each call of the chain gives.
 
-    Base 0 is the null address. On a CPU, base 1 begins with a scratch area large enough for any of the kernels.
+    Base 0 is the null address. Base 1 begins with a scratch area large enough for any of the kernels.
     """
 
     base: int

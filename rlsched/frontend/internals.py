@@ -73,6 +73,30 @@ def autocasts_inside(function: Any) -> bool:
     return any(not _C._dispatch_has_kernel_for_dispatch_key(function.name(), key) for key in enabled)
 
 
+def before_list_writes(hook: Callable[[Sequence[torch.Tensor]], None]) -> Any:
+    """Show `hook` each list of tensors that an operator is about to write, for as long as the result is kept."""
+    library, key = torch.library.Library("aten", "IMPL"), _C.DispatchKey.BackendSelect
+    later = _C._dispatch_keyset_full_after(key)
+
+    def wrap(function: Any, written: list[tuple[int, str]]) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            for position, name in written:
+                hook(kwargs.get(name, ()) if position >= len(args) else args[position])
+            return function.redispatch(keys & later, *args, **kwargs)
+
+        return kernel
+
+    for schema in _C._jit_get_all_schemas():
+        if schema.is_mutable and schema.name.startswith("aten::"):
+            lists = [(n, own) for n, own in enumerate(schema.arguments) if str(own.type) == "List[Tensor]"]
+            written = [(n, own.name) for n, own in lists if own.alias_info and own.alias_info.is_write]
+            name = schema.name + f".{schema.overload_name}" * bool(schema.overload_name)
+            if written and _C._dispatch_has_kernel(name) and not _C._dispatch_has_kernel_for_dispatch_key(name, key):
+                function = getattr(getattr(torch.ops.aten, schema.name[6:]), schema.overload_name or "default")
+                library.impl(function, wrap(function, written), key.name, with_keyset=True)
+    return library
+
+
 def has_tangents() -> bool:
     """Whether forward-mode derivatives are on."""
     return forward_ad._current_level >= 0
@@ -131,6 +155,7 @@ GLOBAL_HOOKS = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.m
 
 # What torch.compile's own wrappers call. They take a fraction of the public functions' time.
 empty_on_cpu, TensorGuards = _C._dynamo.guards._empty_strided_cpu, _C._dynamo.guards.TensorGuards
+empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
 
 
 def cuda_state() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], bool]]:

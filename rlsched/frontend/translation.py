@@ -9,6 +9,7 @@ import torch
 from rlsched.errors import Error
 from rlsched.frontend import aten
 from rlsched.frontend.internals import outside_modes, tree_leaves, tree_map_only
+from rlsched.frontend.precision import may_use_tf32
 from rlsched.frontend.tape import Op, Ref, Value
 from rlsched.ir.dtypes import is_float, is_narrow
 from rlsched.ir.expr import Expr, const
@@ -47,6 +48,7 @@ class Translator:
         given.pop("out", None)
         name = op.name.removesuffix("_")
         args, kwargs = tree_map_only(Ref, self.rounded if name in aten.TAKE_ROUNDED else self.read, (op.args, given))
+        self.builder.uses_tf32 = may_use_tf32(op)
         try:
             if name in aten.COMPARISONS:
                 args[:2] = _compared(op.args[:2], args[:2])

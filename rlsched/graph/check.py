@@ -14,6 +14,7 @@ import torch
 from rlsched.frontend import aten, internals
 from rlsched.frontend.effects import is_pure
 from rlsched.frontend.internals import tree_map_only
+from rlsched.frontend.precision import may_use_tf32
 from rlsched.frontend.tape import PLAIN_TYPES, Op, Tape, tensor_leaves
 from rlsched.ir.sizes import Sizes
 from rlsched.measure.comparison import rough_mismatch, rough_share
@@ -60,7 +61,8 @@ class FirstCall(internals.DispatchMode):
         self._differences: list[str | None] = []
         ops = [op for op in tape.ops if not op.reason and any(ref.value.dtype.is_floating_point for ref in op.reads)]
         dtypes = {ref.value.dtype for op in ops for ref in op.results}  # that floats are rounded to
-        self._share = rough_share(map(aten.dtype_name, dtypes), len(tape.ops))
+        names = [*map(aten.dtype_name, dtypes), *["tfloat32"] * any(map(may_use_tf32, ops))]
+        self._share = rough_share(names, len(tape.ops))
 
     def run(self, graph: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         self._graph = graph

@@ -64,7 +64,7 @@ class Plan:
         last = {value: n for n, group in enumerate(groups) for value in [*group.reads, *_made(group)]}
         lives = {v: (n, last[v]) for n, g in enumerate(groups) if g in kernels for v in _made(g) if not v.escapes}
         lives |= {flag: (n, len(groups)) for n, g in enumerate(groups) if g in kernels for flag in g.flags.values()}
-        scratch = 0 if self._on_gpu else max((artifact.scratch[0] for artifact in loaded), default=0)
+        scratch = max((backends.scratch_bytes(artifact, target) for artifact in loaded), default=0)
         self._lives, self._scratch, self._layouts = lives, scratch, dict[tuple[int, ...], _Layout]()
         self._varying = list(dict.fromkeys(value.size for value in lives if varies(value.size)))
         self._symbols = list(dict.fromkeys(own for g in kernels for own in g.symbols if own not in g.limits))

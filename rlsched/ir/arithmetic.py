@@ -1,5 +1,6 @@
 """Rewrites that every code generator applies, so that a machine's arithmetic gives what the IR defines."""
 
+from rlsched.ir.dtypes import holds, is_integer, whole_numbers
 from rlsched.ir.expr import Call, Const, Expr, call, cast, select
 
 
@@ -25,3 +26,18 @@ def ungrouped(point: Call) -> Expr:
     """One point of a `grouped` sum, where the schedule does not add a group's terms first."""
     term, scale, offset = point.args
     return cast(term, "float32") * scale + offset
+
+
+def whole_range(value: Expr) -> tuple[int, int]:
+    """Of an integer, such as a quantised weight less its zero point."""
+    match value:
+        case Const():
+            return value.value, value.value
+        case Call(op="cast", args=(source,)) if is_integer(source.dtype) and holds(value.dtype, source.dtype):
+            return whole_range(source)
+        case Call(op="add" | "sub", args=(a, b)):
+            (low, high), (least, most) = whole_range(a), whole_range(b)
+            ends = (low + least, high + most) if value.op == "add" else (low - most, high - least)
+            if max(map(abs, ends)) <= whole_numbers(value.dtype)[1]:
+                return ends
+    return whole_numbers(value.dtype)

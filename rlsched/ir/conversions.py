@@ -3,15 +3,13 @@
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
-from rlsched.ir.dtypes import is_float
+from rlsched.ir.dtypes import DTYPE_BYTES, is_float, rounded
 from rlsched.ir.expr import Call, Const, Expr, call, cast, select
 
 
 def bits_of(constant: Const) -> int:
     """Of a narrow float, as a signed number."""
-    return int(np.array(constant.value, constant.dtype).view(np.int16))
+    return int(rounded(constant.value, constant.dtype).view(f"int{8 * DTYPE_BYTES[constant.dtype]}"))
 
 
 def by_bits(conversion: Call) -> Expr | None:
@@ -19,6 +17,10 @@ def by_bits(conversion: Call) -> Expr | None:
     (x,), dtype = conversion.args, conversion.dtype
     if dtype == "uint4":
         return _as(Call("cast", (_op("bitand", x, 15),), "uint8"), dtype)
+    if x.dtype == "tfloat32":
+        return _as(x, "float32")
+    if dtype == "tfloat32":
+        return _as(select(call("ne", x, x), 0x7FC00000, _op("shl", _shortened(_as(x, "int32"), 13), 13)), dtype)
     if x.dtype in ("bfloat16", "float16"):
         bits = cast(_as(x, "int16"), "int32")
         return _as(_op("shl", bits, 16) if x.dtype == "bfloat16" else _from_float16(bits), "float32")

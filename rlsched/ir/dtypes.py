@@ -4,9 +4,10 @@ A *narrow* one has fewer than 32 bits. It is only stored, selected and cast: ari
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes  # Importing it also teaches NumPy the names "bfloat16" and "uint4".
+import numpy as np
 
 
 class DType(NamedTuple):
@@ -26,10 +27,11 @@ DTYPES = {
     "int64": DType("signed", 64),
     "float16": DType("float", 16),
     "bfloat16": DType("float", 16),
+    "tfloat32": DType("float", 19),  # float16's precision and float32's range, for a tensor core's operands alone
     "float32": DType("float", 32),
     "float64": DType("float", 64),
 }
-DTYPE_BYTES = {name: -(-dtype.bits // 8) for name, dtype in DTYPES.items()}
+DTYPE_BYTES = {name: -(-dtype.bits // 8) for name, dtype in DTYPES.items()} | {"tfloat32": 4}
 _WIDE = {name: "float32" if kind == "float" else "int32" for name, (kind, bits) in DTYPES.items() if 1 < bits < 32}
 
 
@@ -55,7 +57,7 @@ def whole_numbers(dtype: str) -> tuple[int, int]:
     """The least and the greatest of the run of them that it holds exactly."""
     kind, bits = DTYPES[dtype]
     if kind == "float":
-        return -(most := 2 << ml_dtypes.finfo(dtype).nmant), most
+        return -(most := 2 << ml_dtypes.finfo(dtype.replace("tfloat32", "float16")).nmant), most
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if kind == "signed" else (0, (1 << bits) - 1)
 
 
@@ -69,4 +71,14 @@ def holds(outer: str, inner: str) -> bool:
 
 def spacing(dtype: str) -> float:
     """The widest gap between neighbouring floats, relative to their size."""
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(ml_dtypes.finfo(dtype.replace("tfloat32", "float16")).eps)
+
+
+def rounded(values: Any, dtype: str) -> np.ndarray:
+    """Floats rounded to the nearest of a narrow type, by way of float32. NumPy holds a tfloat32 as a float32."""
+    with np.errstate(over="ignore"):
+        values = np.asarray(values, np.float32)
+        if dtype != "tfloat32":
+            return values.astype(dtype)
+        bits = values.view(np.uint32)
+        return np.where(values == values, (bits + 0xFFF + (bits >> 13 & 1) >> 13 << 13).view(np.float32), values)

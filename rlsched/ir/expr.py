@@ -14,10 +14,8 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from rlsched.errors import Error
-from rlsched.ir.dtypes import DTYPES, holds, is_float, is_narrow, whole_numbers, wide
+from rlsched.ir.dtypes import DTYPES, holds, is_float, is_narrow, rounded, whole_numbers, wide
 from rlsched.ir.interned import Interned
 from rlsched.ir.syntax import Operators
 
@@ -189,10 +187,7 @@ class Load(Expr):
 
 def const(value: int | float | bool, dtype: str = INDEX) -> Const:
     if is_float(dtype):
-        if is_narrow(dtype):
-            with np.errstate(over="ignore"):
-                value = float(np.float32(value).astype(dtype))
-        return Const(repr(float(value)), dtype)
+        return Const(repr(float(rounded(value, dtype) if is_narrow(dtype) else value)), dtype)
     if dtype != "bool" and not (limits := whole_numbers(dtype))[0] <= value < limits[1] + 1:
         raise Error(f"the number {value} does not fit {dtype}; use a smaller one, or convert to a wider dtype")
     return Const(str(int(bool(value) if dtype == "bool" else value)), dtype)

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from rlsched.errors import Error
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_float, is_narrow
+from rlsched.ir.dtypes import rounded as round_to
 from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, narrowest, terms_of
 from rlsched.ir.stage import REDUCERS, Reducer, Stage
 from rlsched.ir.workload import Workload
@@ -205,7 +206,7 @@ class _Values:
             case Call() if expr.op == "cast":
                 value = np.asarray(self.of(expr.args[0]))
                 if is_float(expr.dtype) and is_narrow(expr.dtype):
-                    value = np.asarray(self._disturb(value) if self._disturb else value, np.float32).astype(expr.dtype)
+                    value = round_to(self._disturb(value) if self._disturb else value, expr.dtype)
                 return value.astype(_wide(expr.dtype))
             case Call():
                 return _FUNCTIONS[expr.op](*map(self.of, expr.args))

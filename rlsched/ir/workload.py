@@ -224,6 +224,10 @@ class Graph:
         return self.compute(source.dims, lambda *index: source[index])
 
     def _buffer(self, shape: tuple[int, ...], dtype: str, suffix: str = "") -> Buffer:
+        if dtype == "tfloat32":
+            raise Error(
+                'a tensor cannot be tfloat32; keep it in float32, and cast(x, "tfloat32") where it is multiplied'
+            )
         if dtype not in DTYPE_BYTES or dtype == INDEX:
             raise Error(f"unknown dtype {dtype!r}; {suggest(str(dtype), (d for d in DTYPE_BYTES if d != INDEX))}")
         # Unused stages do not count towards MAX_STAGES, but this looser limit stops a runaway loop early.

@@ -15,7 +15,7 @@ from rlsched.lower.program import Barrier, Body, For, Program, Store, allocate, 
 from rlsched.lower.reduction import Reduction
 from rlsched.lower.tensor_cores import TensorCoreReduction
 from rlsched.schedule.bounds import region_sizes
-from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule, note
+from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule
 from rlsched.schedule.tensor_cores import is_zero_filled
 from rlsched.schedule.tile import pipeline_of, row_bytes, storage_of
 from rlsched.targets import Target
@@ -168,8 +168,7 @@ class NestBuilder:
 
             if attached and (pipeline := pipeline_of(self.schedule, loop)):
                 fills = [self._attached_nest(frame, child, deeper) for child in attached]
-                is_last = bool(note(loop.notes, "fetch_last"))
-                return pipelined(var, extent, fills, rest(guards), pipeline, is_last, self.target.most_lanes)
+                return pipelined(var, extent, fills, rest(guards), pipeline, loop.notes, self.target.most_lanes)
             body = checked(guards, deeper, lambda guards: self._around(frame, attached, deeper, lambda: rest(guards)))
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
                 return when(extent > 0, body)

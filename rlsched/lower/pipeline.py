@@ -18,7 +18,7 @@ from rlsched.lower.program import (
     map_expressions,
     when,
 )
-from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR
+from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, Notes, note
 from rlsched.schedule.tile import ring_of, vector_width
 
 
@@ -28,13 +28,14 @@ def pipelined(
     fills: Sequence[tuple[list[Buffer], Body]],
     work: Body,
     depth: int,
-    fetches_last: bool,
+    notes: Notes,
     lanes: int,
 ) -> Body:
     """The loop `for var in range(extent): fills; barrier; work; barrier`, with one barrier and its loads hidden.
 
-    At depth 1 the next tiles wait in registers. At more, asynchronous copies run `depth - 1` iterations ahead, and
-    with `fetches_last` each iteration starts its own after its work, which tensor cores may still be doing.
+    At depth 1 the next tiles wait in registers. At more, asynchronous copies run `depth - 1` iterations ahead. With the
+    note "fetch_last" an iteration starts its copies after its work. With "overlap" that work may still be reading its
+    tiles during the next iteration, so the copies run one iteration less ahead.
     """
     rings = {buffer: ring_of(buffer, depth) for buffers, _ in fills for buffer in buffers}
 
@@ -53,13 +54,15 @@ def pipelined(
 
     if depth > 1:
         commit = Commit(frozenset(buffer.name for buffer in rings))
-        first = Var(f"{var.name}.first", depth - 1)
-        start = For(first, const(first.extent), UNROLLED, (*when(first < extent, fill_at(first + 0)), commit))
-        # The barrier makes the other threads' copies visible, and frees the buffer that the last iteration read.
-        ahead = (*when(var + (depth - 1) < extent, fill_at(var + (depth - 1))), commit)
-        both = in_turn(work) + ahead if fetches_last else ahead + in_turn(work)
-        loop = For(var, extent, SERIAL, (Barrier(), *both, Await(depth - 2)))
-        return allocate(list(rings.values()), (start, Await(depth - 2), loop, Barrier()))
+        lead = depth - 1 - bool(note(notes, "overlap"))
+        first = Var(f"{var.name}.first", lead)
+        start = For(first, const(lead), UNROLLED, (*when(first < extent, fill_at(first + 0)), commit))
+        # The barrier makes the other threads' copies visible, and frees the buffer that an earlier iteration read.
+        ahead = (*when(var + lead < extent, fill_at(var + lead)), commit)
+        both = in_turn(work) + ahead if note(notes, "fetch_last") else ahead + in_turn(work)
+        kept = tuple(pair for pair in notes if pair[0] == "overlap")
+        loop = For(var, extent, SERIAL, (Barrier(), *both, Await(lead - 1)), kept)
+        return allocate(list(rings.values()), (start, Await(lead - 1), loop, Barrier()))
     registers: list[Buffer] = []
     fetch, store = _through_registers(fill_at(var + 1), [], registers, lanes)
     more = var + 1 < extent

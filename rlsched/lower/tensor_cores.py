@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING
 from rlsched.ir.buffer import REGISTER, SHARED, Buffer
 from rlsched.ir.conversions import packed
 from rlsched.ir.dtypes import DTYPE_BYTES
-from rlsched.ir.expr import TRUE, ZERO, Expr, Load, Var, all_of, call, const, terms_of
+from rlsched.ir.expr import TRUE, ZERO, Call, Expr, Load, Var, all_of, call, cast, const, terms_of
 from rlsched.ir.rewrite import loads, rewrite_loads, substitute, substituter, zero_unless
 from rlsched.ir.sizes import within
 from rlsched.lower.frame import Frame, Step
 from rlsched.lower.guards import Guards
 from rlsched.lower.program import (
+    Allocate,
     Await,
     Barrier,
     Body,
@@ -35,7 +36,7 @@ from rlsched.lower.program import (
 )
 from rlsched.lower.reduction import Reduction
 from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR, Kind, note
-from rlsched.schedule.tensor_cores import descriptor_of, fitted, is_zero_past
+from rlsched.schedule.tensor_cores import descriptors_of, fitted, is_zero_past
 from rlsched.schedule.tile import pipeline_of
 
 if TYPE_CHECKING:
@@ -43,7 +44,12 @@ if TYPE_CHECKING:
 
 # From a group of words and a word's number in it, to the first of the word's 8 rows and its half of the depth.
 Placement = Callable[[Expr, Expr], tuple[Expr, Expr]]
-_COMMIT, _AWAIT, _PUBLISH = Invoke("commit_products"), Invoke("await_products"), Invoke("publish_shared")
+_COMMIT, _AWAIT, _PUBLISH = Invoke("commit_products"), Invoke("await_products", (0,)), Invoke("publish_shared")
+_AWAIT_EARLIER = Invoke("await_products", (1,))
+
+
+def _always_commits(body: Body) -> bool:
+    return any(own == _COMMIT or (isinstance(own, Allocate) and _always_commits(own.body)) for own in body)
 
 
 def _unrolled(variables: Sequence[Var], body: Body) -> Body:
@@ -91,6 +97,8 @@ class TensorCoreReduction(Reduction):
 
         def ordered(own: Statement) -> Body:
             """wgmma must see the tile once it is written, and must end before a barrier lets it be overwritten."""
+            if isinstance(own, For) and own.body[-1:] == (_AWAIT_EARLIER,):
+                return (own._replace(body=own.body[1:]),)  # Its barrier frees only what that has waited for.
             if isinstance(own, Barrier):
                 return (*[_PUBLISH] * (not is_copied), _AWAIT, own)
             return (own, _PUBLISH) if isinstance(own, Await) and is_copied else (own,)
@@ -146,12 +154,15 @@ class TensorCoreReduction(Reduction):
 
         def finished(own: Statement) -> Body:
             """The compiler may copy accumulators between iterations, and would then run every wgmma on its own."""
+            if isinstance(own, For) and note(own.notes, "overlap") and _always_commits(own.body):
+                return (own._replace(body=(*own.body, _AWAIT_EARLIER)),)
             is_rolled = isinstance(own, For) and own.kind is SERIAL and note(own.notes, "unroll") < own.var.extent
             if isinstance(own, For) and is_rolled and _COMMIT in walk(own.body):
                 return (own._replace(body=own.body + finish),)
             return (own,)
 
-        return map_statements(body, finished) + finish
+        zeros, *run = body
+        return (zeros, finish[1], *map_statements(tuple(run), finished), *finish)
 
     def _pin(self, total: Buffer) -> Invoke:
         return Invoke("pin", (total.size,), (Load(total, (ZERO,) * len(total.shape), TRUE),))
@@ -192,26 +203,33 @@ class TensorCoreReduction(Reduction):
         return self.builder.loops(self.frame, steps, guards, known, inside, False)
 
     def _in_background(self, total: Load, steps: list[Step], guards: Guards, known: Known) -> Body:
-        """Loads `a` for all the steps, and starts their products. The next barrier or batch waits for those."""
+        """Starts the products of all the steps, after loading `a` if need be. A later barrier or batch awaits them."""
+        layouts = descriptors_of(self.builder.schedule, self.frame.nest)
         shape, at = [var.extent for var, _ in steps], [var + 0 for var, _ in steps]
         a = Buffer.dense(f"{self.stage.name}.a", (*shape, 4 * self.down.extent), "int32", REGISTER)
+        corner = {self.rows: self.down * self.core.rows, self.columns: ZERO, self.depth: ZERO, self.across: ZERO}
+
+        def in_place(value: Expr) -> Load:
+            first = substitute(value, corner)
+            assert isinstance(first, Load)
+            # A warp past the end of a fused loop must still read inside the tile.
+            pairs = zip(first.indices, first.buffer.shape, strict=True)
+            return Load(first.buffer, tuple(call("min", index, size - 1) for index, size in pairs), TRUE)
 
         def fetch(left: Guards, _: Known) -> Body:
             return self._words(self.fit.a, left, self.rows, a[*at, 0], 4, self._of_a)
 
         def start(*_: object) -> Body:
-            b, first = substitute(self._read(self.fit.b), {self.columns: ZERO, self.depth: ZERO}), ZERO
-            own = substitute(total, {self.across: first})
-            assert isinstance(b, Load) and isinstance(own, Load)
-            # A warp past the end of a fused loop must still read inside the tile.
-            inside = tuple(call("min", index, size - 1) for index, size in zip(b.indices, b.buffer.shape, strict=True))
-            places = own, a[*at, self.down * 4], Load(b.buffer, inside, TRUE)
-            layout = tuple(map(int, descriptor_of(self.builder.schedule, self.frame.nest)))
-            return _unrolled([self.down], (Invoke(f"{self.core.name}.n{self.columns.extent}", layout, places),))
+            first = in_place(self._read(self.fit.a)) if 0 in layouts else a[*at, self.down * 4]
+            places = in_place(total), first, in_place(self._read(self.fit.b))
+            name = f"{self.core.name}.n{self.columns.extent}{'.shared' * (0 in layouts)}"
+            return _unrolled(
+                [self.down], (Invoke(name, tuple(int(n) for own in layouts.values() for n in own), places),)
+            )
 
-        fetches, products = (self.builder.loops(self.frame, steps, guards, known, own, False) for own in (fetch, start))
-        begin = self._pin(total.buffer), Invoke("begin_products")
-        return allocate([a], (_AWAIT, *fetches, *begin, *products, _COMMIT))
+        each = functools.partial(self.builder.loops, self.frame, steps, guards, known, with_attached=False)
+        products = Invoke("begin_products"), *each(start), _COMMIT
+        return products if 0 in layouts else allocate([a], (_AWAIT, *each(fetch), self._pin(total.buffer), *products))
 
     def _of_a(self, group: Expr, word: Expr) -> tuple[Expr, Expr]:
         return self._first_row(group, word % 2), word // 2
@@ -224,16 +242,22 @@ class TensorCoreReduction(Reduction):
         def register(word: Expr) -> Load:
             return Load(first.buffer, (*first.indices[:-1], group * count + word), TRUE)
 
-        if isinstance(value, Load) and value.buffer.scope == SHARED and value.mask is TRUE:
+        # A float32 is loaded as it is, and rounded in its register.
+        is_rounded = isinstance(value, Call) and value.op == "cast" and value.dtype == "tfloat32"
+        stored, word = value.fields[1][0] if is_rounded else value, Var("mma.w", count)
+        rounded = packed([cast(Call("bitcast", (register(word + 0),), "float32"), "tfloat32")])
+        after = _unrolled([word], (Store(register(word + 0), rounded),)) if is_rounded else ()
+        if isinstance(stored, Load) and stored.buffer.scope == SHARED and stored.mask is TRUE:
             # With ldmatrix, each eight lanes name the eight 16-byte rows that make one word of every thread.
             (row, half), line = where(group, self.lane % 32 // 8 % count), self.lane % 8
             ways = [(self.depth, 4 * per_word, row + line, half * 4 * per_word)]
             ways += [(along, 8, row, half * 8 + line)] * (per_word == 2)
             for transposes, (adjacent, length, position, depth) in enumerate(ways):
-                source = substitute(value, {along: position, self.depth: depth})
-                if _is_adjacent(value, adjacent, length) and isinstance(source, Load):
-                    return _unrolled([group], (Invoke("load_matrices", (count, transposes), (register(ZERO), source)),))
-        row, half = where(group, word := Var("mma.w", count))
+                source = substitute(stored, {along: position, self.depth: depth})
+                if _is_adjacent(stored, adjacent, length) and isinstance(source, Load):
+                    load = Invoke("load_matrices", (count, transposes), (register(ZERO), source))
+                    return _unrolled([group], (load, *after))
+        row, half = where(group, word)
         start = (half * 4 + self.lane % 4) * per_word
         elements = [{along: row + self.lane % 32 // 4, self.depth: start + n} for n in range(per_word)]
         return _unrolled([group, word], (Store(register(word), packed([substitute(value, at) for at in elements])),))

@@ -94,6 +94,7 @@ class Batches:
         timing was disturbed has a `Stalled` time.
         """
         service, loaded = self._ready(workload, target), dict[str, tuple[int, Any]]()
+        on_cpu = isinstance(target, CpuTarget)
         built, spent, nbytes, waiting = list[Artifact](), 0.0, 0, iter(kernels)
         while len(built) < least or (spent < _BUILDING * seconds and nbytes < _MOST_LOADED_BYTES):
             with self.between_timings():
@@ -104,18 +105,21 @@ class Batches:
                     with _within(self._setup.build_timeout):
                         kernel = self._build(kernel, target, self._setup.passes, {})
                 if (code := kernel.digest) not in loaded and (len(built) < least or code not in known):
-                    loaded[code] = len(built), self._load(kernel, target)
+                    loaded[code] = len(built), backends.load(kernel, target) if on_cpu else kernel
                     nbytes += sum(kernel.folded) + sum(kernel.scratch)
                 built.append(kernel)
                 spent += time.monotonic() - began
         with self._device(target):
             service.restart()
+            if not on_cpu:  # Copying and loading stall the other processes' work on a GPU, so they wait for this turn.
+                service.place()
+                loaded = {code: (n, backends.load(own, target)) for code, (n, own) in loaded.items()}
             runs, times = self._check(service, loaded, time.monotonic() + (1 - _BUILDING) * seconds, least)
-            if isinstance(target, CpuTarget) and times:  # A GPU's timings hardly vary.
+            if on_cpu and times:  # A GPU's timings hardly vary.
                 times = self._time_again(service, runs, times, rounds, time.monotonic() + _TIMING_SHARE * spent)
             if reason := service.bench.why_inputs_changed():
                 raise Error(reason)
-            if not isinstance(target, CpuTarget):  # The other workers need the device's memory.
+            if not on_cpu:  # The other workers need the device's memory.
                 runs.clear()
                 loaded.clear()
                 service.forget()
@@ -128,14 +132,9 @@ class Batches:
             if target not in self._services:
                 self._services = {target: RunService(target, self._setup.flush_cache, *self._setup.run_hooks)}
             (service := self._services[target]).prepare(workload)
-            with contextlib.nullcontext() if isinstance(target, CpuTarget) else self._device(target):
+            if isinstance(target, CpuTarget):
                 service.place()
         return service
-
-    def _load(self, artifact: Artifact, target: Target) -> backends.Executable:
-        # Loading a module stalls the other processes' work on a GPU.
-        with contextlib.nullcontext() if isinstance(target, CpuTarget) else self._device(target):
-            return backends.load(artifact, target)
 
     @contextlib.contextmanager
     def _device(self, target: Target) -> Iterator[None]:

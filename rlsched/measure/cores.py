@@ -16,7 +16,8 @@ Request = TypeVar("Request")
 Job = Callable[[Batches, Request], Any]
 _JOB_SECONDS = 3600  # Builds and runs have timeouts of their own, and a reference result can be slow.
 _JOBS_PER_WORKER = 400  # Compilers leak a little with each build.
-_MOST_ON_A_GPU = 8  # workers. Each has a CUDA context, which takes about half a gigabyte of the device.
+# Each worker's CUDA context takes about half a gigabyte, and devices with more multiprocessors have more memory.
+_MULTIPROCESSORS_PER_WORKER = 8
 
 
 class _Service:
@@ -67,7 +68,8 @@ class Cores:
         `target` is what the job measures on, if anything.
         """
         waiting, busy = iter(requests), dict[int, tuple[Request, float, int]]()
-        cpus = self._cpus[:_MOST_ON_A_GPU] if isinstance(target, CudaTarget) else self._cpus
+        most = -(-target.multiprocessors // _MULTIPROCESSORS_PER_WORKER) if isinstance(target, CudaTarget) else None
+        cpus = self._cpus[:most]
 
         def send(cpu: int, request: Request, attempt: int) -> None:
             busy[cpu] = request, time.monotonic() + _JOB_SECONDS, attempt

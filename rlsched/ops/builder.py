@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -162,16 +163,28 @@ def without_divisions(recipe: Recipe) -> Recipe:
     return best
 
 
+def _in_tf32(value: Callable[[Index, Index], Expr], index: Index, inner: Index) -> Expr:
+    """A product with no axis that is one factor's alone, such as a depthwise one, has no use for tensor cores."""
+    if not (isinstance(term := value(index, inner), Call) and term.op == "mul" and term.dtype == "float32"):
+        return term
+    longer = frozenset().union(*(own.vars for own in index if own.hi))
+    a, b = (side.vars & longer for side in term.args)
+    return cast(term.args[0], "tfloat32") * cast(term.args[1], "tfloat32") if a - b and b - a else term
+
+
 class Builder:
     """A `Graph` whose tensors are views. `dtype` is that of an input which names none.
 
     If it `checks_int4`, a kernel raises when the numbers of an input that it packs in four bits do not fit them.
+    While it `uses_tf32`, the float32 factors of a matrix product or a convolution are rounded to tfloat32.
     """
 
-    checks_int4 = True
+    checks_int4, uses_tf32 = True, False
 
     def __init__(self, dtype: str = "float32") -> None:
         self.dtype, self._int4 = dtype, set[Buffer]()
+        if dtype == "tfloat32":
+            self.dtype, self.uses_tf32 = "float32", True
         self.dtypes: set[str] = set()  # of the inputs and the elementwise stages
         self._elementwise: dict[Buffer, Recipe] = {}
         self.updated: dict[int, Buffer] = {}  # by the position of each input that has been overwritten
@@ -208,6 +221,8 @@ class Builder:
     def reduce(
         self, reducer: str, shape: Sequence[int], over: Sequence[int], value: Callable[[Index, Index], Expr]
     ) -> View:
+        if self.uses_tf32 and reducer == "sum":
+            value = functools.partial(_in_tf32, value)
         return self.reduce_tuple(reducer, shape, over, lambda index, inner: [value(index, inner)])[0]
 
     def reduce_tuple(

@@ -61,10 +61,12 @@ class TorchArrays:
 
     def _maker(self, buffer: Buffer) -> Callable[[], Any]:
         shape, dtype = buffer.shape, getattr(self.torch, buffer.dtype)
-        if self.on_gpu:
+        if self.on_gpu and self.torch.cuda.device_count() > 1:  # The quicker way allocates on the current device.
             return functools.partial(self.torch.empty, shape, dtype=dtype, device=self.device)
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return functools.partial(self.internals.empty_on_cpu, shape, strides, dtype)
+        return functools.partial(
+            self.internals.empty_on_gpu if self.on_gpu else self.internals.empty_on_cpu, shape, strides, dtype
+        )
 
     def likeness(self, accepted: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that `dense` would take other tensors as they are, as it took these."""

@@ -121,9 +121,23 @@ def _unmark_before_resizing() -> None:
         wrap(owner, name)
 
 
+@functools.cache
+def _unmark_before_list_writes() -> object:
+    """On a GPU, fused optimisers and the `_foreach` operators write through pointers that they took for reading."""
+
+    def unmark(tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) in (Tensor, torch.nn.Parameter) and internals.has_storage(tensor) and _is_marked(tensor):
+                tensor.untyped_storage().data_ptr()
+
+    return internals.before_list_writes(unmark)
+
+
 def _set_mark(tensor: Tensor) -> None:
     global _markings
     _unmark_before_resizing()
+    if tensor.is_cuda:
+        _unmark_before_list_writes()
     storage, _markings = tensor.untyped_storage(), _markings + 1
     setattr(storage, _TOKEN, _markings)  # First, so that no thread finds the new flag with the old token.
     try:

@@ -243,7 +243,7 @@ def annotate(schedule: Schedule, stage: str | None, loop: str | None, key: str, 
     1 through registers, and more by asynchronous copies into that many buffers. "resident" asks that this many GPU
     blocks fit on a multiprocessor, and "min_threads" and "max_threads" are a range that the verifier holds the block
     to. On a CPU, "prefetch" has the vector loads inside prefetch that many iterations ahead. On the schedule,
-    postprocessing reads "parallel" and "unroll".
+    postprocessing reads "parallel" and "unroll". docs/gpu.md has the notes for tensor cores.
     """
     if not isinstance(key, str) or not (value is None or type(value) is int):
         raise ScheduleError(f"cannot annotate with {key!r} = {value!r}: give a string and a whole number")

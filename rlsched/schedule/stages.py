@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rlsched.errors import ScheduleError, suggest
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.dtypes import DTYPES, holds
+from rlsched.ir.dtypes import DTYPES, holds, is_float
 from rlsched.ir.expr import LARGE_INDEX, TRUE, ZERO, Call, Expr, Hole, Load, Var, cast, select
-from rlsched.ir.rewrite import fill, masked, rewrite, rewrite_loads, substitute, zero_unless
+from rlsched.ir.rewrite import children, fill, masked, nodes, rewrite, rewrite_loads, substitute, zero_unless
 from rlsched.ir.sizes import axis_of, length_of
 from rlsched.ir.stage import Stage, make_axes
 from rlsched.schedule.placement import transform_layout, why_too_large
@@ -50,7 +50,8 @@ def cache_read(
 ) -> Schedule:
     """Make `stage` read a copy of `buffer`, made by a new stage just before it, `<buffer>_copy` if that is free.
 
-    `packing` is the copy's layout, as in `transform_layout`. With a wider `dtype`, each element is converted only once.
+    `packing` is the copy's layout, as in `transform_layout`. With a wider `dtype`, or one that the stage rounds to,
+    each element is converted only once.
     """
     reader = schedule.nest(stage).stage
     source = next((load.buffer for load in reader.loads if load.buffer.name == buffer), None)
@@ -61,11 +62,22 @@ def cache_read(
     producer = schedule.flow.producer.get(source)
     if producer is not None and schedule.nests[producer.name].host is not None:
         raise ScheduleError(f"cannot cache {buffer}: only parts of it exist at a time; cache_read before compute_at")
-    if dtype is not None and not (dtype in DTYPES and dtype != "index" and holds(dtype, source.dtype)):
+    if dtype is not None and not (dtype in DTYPES and dtype != "index" and can_cache_as(reader, source, dtype)):
         raise ScheduleError(f"cannot cache {buffer} as {dtype!r}: give a dtype that holds every {source.dtype}")
     flow, name = _cache_read(schedule.flow, reader, source, dtype or source.dtype)
     schedule = schedule.rewired(("cache_read", stage, buffer, *([(), dtype] if dtype else ())), flow)
     return transform_layout(schedule, name, packing) if packing else schedule
+
+
+def can_cache_as(reader: Stage, source: Buffer, dtype: str) -> bool:
+    """Whether the dtype holds the buffer's elements, or is a float that the stage rounds each of them to anyway."""
+    if holds(dtype, source.dtype):
+        return True
+    roots = [own for own in (*reader.values, reader.epilogue) if own is not None]
+    reads = {load for load in reader.loads if load.buffer is source}
+    users = [node for node in nodes(roots) if not reads.isdisjoint(children(node))]
+    is_rounded = all(isinstance(own, Call) and own.op == "cast" and own.dtype == dtype for own in users)
+    return is_rounded and source.dtype == "float32" and is_float(dtype) and reads.isdisjoint(roots)
 
 
 def copy_name(schedule: Schedule, buffer: str) -> str:

@@ -5,15 +5,17 @@ import math
 from typing import NamedTuple
 
 from rlsched.errors import ScheduleError
+from rlsched.ir.arithmetic import whole_range
 from rlsched.ir.buffer import SHARED
-from rlsched.ir.dtypes import DTYPE_BYTES, holds, is_float, is_integer, whole_numbers, wide
-from rlsched.ir.expr import TRUE, Call, Const, Expr, Load, Var, cast, narrowest, terms_of
+from rlsched.ir.dtypes import holds, is_integer, whole_numbers, wide
+from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, cast, narrowest, terms_of
+from rlsched.ir.rewrite import loads
 from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import REDUCERS, Stage
 from rlsched.schedule.bounds import inner_loops, spans
 from rlsched.schedule.decomposition import init_position
-from rlsched.schedule.state import THREADS, UNROLLED, VECTOR, Kind, Nest, Schedule, note
-from rlsched.schedule.tile import group_cut, storage_of, tile_cuts
+from rlsched.schedule.state import THREADS, UNROLLED, VECTOR, Kind, Loop, Nest, Schedule, note
+from rlsched.schedule.tile import group_cut, pipeline_of, storage_of, tile_cuts
 from rlsched.targets.tensor_cores import TensorCore
 
 
@@ -26,24 +28,11 @@ class Fit(NamedTuple):
 
 
 class Descriptor(NamedTuple):
-    """How wgmma finds `b` in shared memory: in swizzled rows that run along the depth, or along the columns."""
+    """How wgmma finds an operand in shared memory: in swizzled rows that run along the depth, or else across it."""
 
-    runs_along_columns: bool
+    runs_across: bool
     row_bytes: int
-    panel_bytes: int  # from one row's columns to the next ones
-
-
-def _whole_range(value: Expr) -> tuple[int, int]:
-    """Of an integer, such as a quantised weight less its zero point."""
-    match value:
-        case Const():
-            return value.value, value.value
-        case Call(op="cast", args=(source,)) if is_integer(source.dtype) and holds(value.dtype, source.dtype):
-            return _whole_range(source)
-        case Call(op="add" | "sub", args=(a, b)):
-            (low, high), (least, most) = _whole_range(a), _whole_range(b)
-            return (low + least, high + most) if value.op == "add" else (low - most, high - least)
-    return whole_numbers(value.dtype)
+    panel_bytes: int  # from the end of a row to where it goes on
 
 
 def _is_exact_in(dtype: str, side: Expr) -> bool:
@@ -52,7 +41,7 @@ def _is_exact_in(dtype: str, side: Expr) -> bool:
     whole = side.args[0] if isinstance(side, Call) and side.op == "cast" else side
     if not is_integer(whole.dtype):
         return False
-    (low, high), (least, most) = whole_numbers(dtype), _whole_range(whole)
+    (low, high), (least, most) = whole_numbers(dtype), whole_range(whole)
     return low <= least and most <= high
 
 
@@ -139,37 +128,52 @@ def runs_through(load: Load, axis: Var) -> bool:
     return any(index is axis and length_of(axis) == size for index, size in dims)
 
 
-def descriptor_of(schedule: Schedule, nest: Nest) -> Descriptor:
-    """Of a nest that uses wgmma."""
-    if isinstance(found := _descriptor(schedule, nest, fitted(nest)), str):
-        raise ScheduleError(f"wgmma cannot read the second operand of {nest.stage.name}: {found}")
+def overlapped_loop(nest: Nest) -> Loop | None:
+    """The loop whose wgmma's may run on into its next iteration."""
+    return next((loop for loop in nest.loops if note(loop.notes, "overlap")), None)
+
+
+def descriptors_of(schedule: Schedule, nest: Nest) -> dict[int, Descriptor]:
+    """Of a nest that uses wgmma, by the operand's number. `a` is read in place too if the products overlap a loop."""
+    loop, found = overlapped_loop(nest), {}
+    for side in (0, 1) if loop else (1,):
+        if isinstance(own := descriptor(schedule, nest, side), str):
+            raise ScheduleError(f"wgmma cannot read operand {side} of {nest.stage.name}: {own}")
+        found[side] = own
+    sources = {schedule.flow.producer[load.buffer].name for load in loads(fitted(nest)[1:]) if loop}
+    if loop and not (
+        pipeline_of(schedule, loop) > 2 and note(loop.notes, "fetch_last") and sources <= {*loop.attached}
+    ):
+        raise ScheduleError(f"to overlap, {loop.name} must fetch both operands, last, in a pipeline of 3 or more")
     return found
 
 
-def _descriptor(schedule: Schedule, nest: Nest, found: Fit) -> Descriptor | str:
-    b, axes = found.b, {axis.name: axis for axis in nest.stage.all_axes}
-    source = schedule.flow.producer.get(b.buffer) if isinstance(b, Load) and b.mask is TRUE else None
-    if not (isinstance(b, Load) and source and (tile := schedule.nests[source.name]).is_swizzled):
+def descriptor(schedule: Schedule, nest: Nest, side: int) -> Descriptor | str:
+    """Or why the operand cannot be read in place."""
+    found, axes = fitted(nest), {axis.name: axis for axis in nest.stage.all_axes}
+    operand, depth, across = (found.a, found.b)[side], nest.loops[found.depth], nest.loops[side - 2]
+    source = schedule.flow.producer.get(operand.buffer) if isinstance(operand, Load) and operand.mask is TRUE else None
+    if not (isinstance(operand, Load) and source and (tile := schedule.nests[source.name]).is_swizzled):
         return "it must be an element of a swizzled stage; apply cache_read, compute_at and swizzle"
     if tile.host != nest.stage.name:
         return f"{source.name} must be computed at a loop of {nest.stage.name}"
     covered, dims = spans(nest, inner_loops(nest, nest.depth_of(source.name), SHARED)), []
-    for loop in (nest.loops[found.depth], nest.loops[-1]):
+    for loop in (depth, across):
         axis = axes.get(loop.axis)
-        using = [dim for dim, index in enumerate(b.indices) if axis in index.vars]
-        is_plain = loop.stride == 1 and len(using) == 1 and (axis, 1) in terms_of(b.indices[using[0]])[0]
+        using = [dim for dim, index in enumerate(operand.indices) if axis in index.vars]
+        is_plain = loop.stride == 1 and len(using) == 1 and (axis, 1) in terms_of(operand.indices[using[0]])[0]
         if not (is_plain and tile.sizes[using[0]] == covered[loop.axis] and tile.sizes[using[0]] % loop.extent == 0):
             return f"{loop.name} must step through one dimension of {source.name} alone, an element at a time"
         dims += using
-    axis, whole = axes[nest.loops[found.depth].axis], spans(nest, nest.loops)
-    if (axis.limit is not None or whole[axis.name] > axis.extent) and not is_zero_past(schedule, b, axis):
+    axis, whole = axes[depth.axis], spans(nest, nest.loops)
+    if (axis.limit is not None or whole[axis.name] > axis.extent) and not is_zero_past(schedule, operand, axis):
         return f"{source.name} is not zero past the end of {axis.name}; split that evenly"
-    (*outer, row, last), size = storage_of(tile, b.buffer).layout, DTYPE_BYTES[b.dtype]
+    (*outer, row, last), size = storage_of(tile, operand.buffer).layout, operand.buffer.itemsize
     if {(row.dim, row.block), (last.dim, last.block)} != {(dim, 1) for dim in dims} or dims[0] == dims[1]:
-        return f"the two innermost digits of {source.name} must be the depth and the columns; apply transform_layout"
+        return f"the innermost digits of {source.name} must be {depth.name} and {across.name}; apply transform_layout"
     panels = [digit for digit in outer if digit.dim == last.dim]
     if len(panels) > 1 or any(digit.dim == row.dim for digit in outer):
         return f"only the innermost dimension of {source.name} may be cut into panels, and only once"
-    if last.dim == dims[1] and not (size == 2 and is_float(b.dtype) and nest.loops[-1].extent % last.extent == 0):
-        return "rows along the columns need a 16-bit float, and a whole number of them across the tile"
-    return Descriptor(last.dim == dims[1], last.extent * size, size * math.prod(own.stride for own in panels[:1]))
+    if last.dim == dims[1] and not (size == 2 and across.extent % last.extent == 0):
+        return f"rows along {across.name} need a 16-bit float, and a whole number of them in the tile"
+    return Descriptor(last.dim == dims[1], last.extent * size, size * math.prod(own.stride for own in panels))

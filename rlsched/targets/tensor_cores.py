@@ -5,7 +5,15 @@ from typing import NamedTuple
 from rlsched.ir.dtypes import DTYPE_BYTES, wide
 from rlsched.targets.cuda import CudaTarget
 
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "int8": "s8", "uint8": "u8", "float32": "f32", "int32": "s32"}
+_PTX_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "tfloat32": "tf32",
+    "int8": "s8",
+    "uint8": "u8",
+    "float32": "f32",
+    "int32": "s32",
+}
 
 
 class TensorCore(NamedTuple):
@@ -52,5 +60,13 @@ class TensorCore(NamedTuple):
         return target.capability == 90 if self.is_asynchronous else target.capability >= 80
 
 
-_OPERANDS = (("bfloat16",) * 2, ("float16",) * 2, ("int8",) * 2, ("uint8", "int8"), ("int8", "uint8"), ("uint8",) * 2)
+_OPERANDS = (
+    ("bfloat16",) * 2,
+    ("float16",) * 2,
+    ("tfloat32",) * 2,
+    ("int8",) * 2,
+    ("uint8", "int8"),
+    ("int8", "uint8"),
+    ("uint8",) * 2,
+)
 TENSOR_CORES = {own.name: own for family in ("mma", "wgmma") for own in (TensorCore(family, *x) for x in _OPERANDS)}

@@ -23,6 +23,7 @@ from rlsched.ir.dtypes import is_float
 from rlsched.ir.expr import Symbol
 from rlsched.ir.ranges import buffer_at, small_checks
 from rlsched.ir.reference import evaluate
+from rlsched.ir.rewrite import nodes
 from rlsched.ir.workload import Workload
 from rlsched.measure.comparison import rough_mismatch, rough_share
 from rlsched.runtime.kernel import Kernel
@@ -93,7 +94,8 @@ def _check_at(
     name, stages = traced.workload.name, traced.workload.stages
     floats = [own for stage in stages if any(is_float(b.dtype) for b in stage.inputs) for own in stage.outputs]
     narrow = [own for own in traced.workload.inputs if is_float(own.dtype)]
-    share = rough_share((own.dtype for own in floats + narrow), len(stages))
+    rounded = [own.dtype for stage in stages for own in nodes(stage.values) if own.dtype == "tfloat32"]
+    share = rough_share([*(own.dtype for own in floats + narrow), *rounded], len(stages))
 
     def reference(inputs: Tensors) -> _Result:
         arrays = [_array(x) for x in (*inputs, *traced.bound)]

@@ -17,6 +17,7 @@ class Scale(NamedTuple):
 
 
 CPU_SCALE, GPU_SCALE = Scale(400_000_000, 16 << 20, (1,)), Scale(12_000_000_000, 80 << 20, (1, 4, 8, 16, 32, 64))
+TENSOR_CORE_SCALE = Scale(40_000_000_000, 96 << 20, (1, 4, 8, 16, 32, 64))
 _LEAST_POINTS = 30_000
 _SIZE_KEYS = ("m", "n", "k", "d", "h", "w", "c", "ci", "co", "seq", "dim")
 _TOKENS = (1, 4, 16, 32, 49, 50, 64, 77, 128, 196, 197, 256, 384, 512)
@@ -152,6 +153,14 @@ def _quantised(s: _Sizes) -> str:
     return f"quantized_linear:{sizes},{form},bias={s.pick(0, 1)},dtype={s.pick('float32', 'bfloat16')}"
 
 
+def _for_tensor_cores(s: _Sizes) -> str:
+    make = s.pick(
+        *[_product, _linear, _linear, _convolution] * 3, _other_convolution, _transposed_convolution, _attention
+    )
+    integers = "int8" if make in (_product, _convolution) else "bfloat16"
+    return f"{make(s)},dtype={s.pick('bfloat16', 'bfloat16', 'float16', 'tfloat32', integers)}"
+
+
 class Family(NamedTuple):
     make: Callable[[_Sizes], str]
     share: int  # how many of them to train on
@@ -172,6 +181,7 @@ FAMILIES = {
     "elementwise": Family(_elementwise, 12),
 }
 NARROW_FAMILIES = {"narrow": Family(_narrow, 80), "quantised": Family(_quantised, 80)}
+TENSOR_CORE_FAMILIES = {"tensor cores": Family(_for_tensor_cores, 400)}
 
 
 def sizes_of(spec: str) -> tuple[int, ...]:
@@ -193,7 +203,9 @@ class Generator:
 
     def draw(self, family: str) -> str:
         while True:
-            spec = (FAMILIES | NARROW_FAMILIES)[family].make(_Sizes(self.sampler, self._scale.batches))
+            spec = (FAMILIES | NARROW_FAMILIES | TENSOR_CORE_FAMILIES)[family].make(
+                _Sizes(self.sampler, self._scale.batches)
+            )
             try:
                 workload = parse_spec(spec)
             except Error:

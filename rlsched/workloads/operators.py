@@ -16,7 +16,7 @@ Build = Callable[..., View]
 # A parameter is a positive whole number unless it is named here, or has a default of False.
 CHOICES = {
     "activation": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
-    "dtype": ("float32", "bfloat16", "float16", "int8", "uint8"),
+    "dtype": ("float32", "bfloat16", "float16", "tfloat32", "int8", "uint8"),
 }
 MAY_BE_ZERO = ("padding", "output_padding", "group", "keys")
 MAY_VARY = ("b", "m", "n", "k", "d", "h", "w", "seq", "keys")  # unless a constant has that size

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rlsched.errors import Error, suggest
-from rlsched.workloads.families import CPU_SCALE, FAMILIES, GPU_SCALE, NARROW_FAMILIES, Generator, Scale
+from rlsched.workloads.families import (
+    CPU_SCALE,
+    FAMILIES,
+    GPU_SCALE,
+    NARROW_FAMILIES,
+    TENSOR_CORE_FAMILIES,
+    TENSOR_CORE_SCALE,
+    Generator,
+    Scale,
+)
 from rlsched.workloads.sampler import Sampler
 from rlsched.workloads.specs import parameters_of
 
@@ -105,6 +114,23 @@ def _broad(kind: str) -> Suite:
     )
 
 
+def larger() -> list[str]:
+    """Workloads of every family at a GPU's sizes."""
+    return _broad("cuda").train
+
+
+@functools.cache
+def _gpu() -> Suite:
+    """Every third is a product for tensor cores."""
+    (others, held_out), ((name, family),) = _broad("cuda"), TENSOR_CORE_FAMILIES.items()
+    taken = [*RACE.values(), *PAPER.values(), *NARROW_RACE.values(), *unseen("cuda"), *held_out, *others]
+    generator = Generator(31, taken, TENSOR_CORE_SCALE)
+    held_out += [generator.draw(name) for _ in range(4)]
+    step = len(others) // family.share
+    train = [spec for n in range(family.share) for spec in (*others[n * step : (n + 1) * step], generator.draw(name))]
+    return Suite(train, held_out)
+
+
 def unseen(kind: str = "cpu") -> list[str]:
     """The test set for "cpu" or "cuda": workloads of every family, never used for training or model selection."""
     return list(_every_family(*_DRAWS[kind])[0])
@@ -115,7 +141,7 @@ _MAKERS: dict[str, Callable[[], Suite]] = {
     "all": lambda: _broad("cpu"),
     "narrow": lambda: Suite(*map(list, _narrow("cpu"))),
     "ranges": lambda: Suite(*map(list, _ranges())),
-    "gpu": lambda: _broad("cuda"),
+    "gpu": lambda: Suite(*map(list, _gpu())),
 }
 SUITES = tuple(_MAKERS)
 

@@ -56,13 +56,14 @@ def test_each_change_is_seen_and_an_unchanged_weight_costs_no_wait():
         lambda _: None,
         lambda model: model.weight.data[5, 7].add_(1),
         fused_step,
+        lambda model: torch._foreach_mul_([model.weight.data], 0.01),
         lambda model: cupy.asarray(model.weight.detach())[3].fill(1),
         lambda model: model.load_state_dict(Scaled().state_dict(), assign=True),
     ]
-    for change in changes:
+    for number, change in enumerate(changes):
         change(model)
         for call in calls * 2:
-            close(call(x), model(x))
+            torch.testing.assert_close(call(x), model(x), atol=1e-3, rtol=0, msg=f"change {number} went unseen")
     torch.cuda._sleep(2_000_000_000)
     for call in calls:
         call(x)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rlsched import backends, targets
+from rlsched.frontend import internals
 from rlsched.runtime.arrays import TorchArrays
 from rlsched.runtime.fast_call import fast_call
 from rlsched.runtime.marks import has_cuda_graphs
@@ -45,3 +46,18 @@ def test_live_cuda_graphs_are_found(monkeypatch):
         graph = own()
         assert has_cuda_graphs()
         del graph
+
+
+def test_a_hook_sees_every_list_of_tensors_that_an_operator_writes():
+    seen, (a, b, c) = [], torch.ones(3, 4).unbind()
+    hooked = internals.before_list_writes(seen.append)
+    torch._foreach_add_([a, b], [c, c], alpha=2)
+    torch._foreach_mul([c], 3)
+    with torch.inference_mode():
+        torch.split_copy(torch.arange(8.0), 4, out=[b, c])
+    weight = torch.nn.Parameter(torch.zeros(4))
+    weight.grad = torch.ones(4)
+    torch.optim.SGD([weight], lr=0.5, fused=True).step()
+    hooked._destroy()
+    assert [list(map(id, own)) for own in seen[:3]] == [[id(a), id(b)], [id(b), id(c)], [id(weight)]]
+    assert [own.tolist() for own in (a, c, weight)] == [[3] * 4, [4, 5, 6, 7], [-0.5] * 4]

@@ -36,6 +36,7 @@ from rlsched.targets.cpu import INSTRUCTION_SETS
 # A narrow float is held as its bits.
 TYPES = {name: f"i{8 * size}" for name, size in DTYPE_BYTES.items()} | {
     "bool": "i1",
+    "tfloat32": "i32",
     "float32": "float",
     "float64": "double",
 }

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rlsched.backends.artifact import Artifact
 from rlsched.backends.cuda.codegen import generate
 from rlsched.backends.cuda.nvrtc import compile_source
@@ -49,6 +47,16 @@ class _Handle(NamedTuple):
         return 0, self.pointer
 
 
+class Loaded(NamedTuple):
+    """A `Launch`, with CuPy's function in place of its name."""
+
+    function: Any
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    arguments: tuple[int, ...]
+
+
 class Executable:
     """A loaded artifact. Both methods take the addresses of the inputs and the outputs, and then the sizes.
 
@@ -59,20 +67,25 @@ class Executable:
     def __init__(self, artifact: Artifact, target: CudaTarget) -> None:
         import cupy
 
-        self._cupy, self._artifact = cupy, artifact
+        self._cupy, self.artifact = cupy, artifact
         # Unlike RawModule, this is not cached anywhere, and is unloaded when it is collected.
         self._module = cupy.cuda.Module()
-        self._launches: dict[bool, list[tuple[Any, ...]]] = {True: [], False: []}
+        self._setups: list[Loaded] = []
+        self.launches: list[Loaded] = []
         with cupy.cuda.Device(target.device):
             self._module.load(artifact.binary)
-            for name, is_setup, grid, block, shared_bytes, arguments, sizes in artifact.launches:
+            for name, is_setup, grid, block, shared_bytes, arguments, _ in artifact.launches:
                 function = self._module.get_function(name)
                 if shared_bytes:
                     cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-                typed = [(n, np.int64 if n in sizes else np.uint64) for n in arguments]
-                self._launches[is_setup].append((function, grid, block, shared_bytes, typed))
+                launch = Loaded(function, grid, block, shared_bytes, arguments)
+                (self._setups if is_setup else self.launches).append(launch)
         self._folded: list[tuple[int, Any]] = []
         self.poisons = False
+
+    @property
+    def folded_addresses(self) -> list[int]:
+        return [address for address, _ in self._folded]
 
     def _allocate(self, sizes: Sequence[int]) -> list[tuple[int, Any]]:
         """Allocate device memory.
@@ -92,13 +105,14 @@ class Executable:
     ) -> None:
         """`memory` is the folded buffers and then the scratch."""
         pointers = [*addresses, *[address for address, _ in memory]]
-        for function, grid, block, shared_bytes, arguments in self._launches[is_setup]:
-            function(grid, block, tuple([kind(pointers[n]) for n, kind in arguments]), shared_bytes, stream)
+        for function, grid, block, shared_bytes, arguments in self._setups if is_setup else self.launches:
+            # CuPy passes an int as 64 bits, which suits addresses and sizes alike.
+            function(grid, block, tuple([pointers[n] for n in arguments]), shared_bytes, stream)
 
     def setup(self, addresses: Sequence[int]) -> None:
-        if self._artifact.folded and not is_capturing():
-            folded = self._allocate(self._artifact.folded)
-            self._launch(True, addresses, folded + self._allocate(self._artifact.scratch))
+        if self.artifact.folded and not is_capturing():
+            folded = self._allocate(self.artifact.folded)
+            self._launch(True, addresses, folded + self._allocate(self.artifact.scratch))
             # Other streams may still be reading the old buffers, and may be the next to read the new.
             self._cupy.cuda.runtime.deviceSynchronize()
             self._folded = folded
@@ -106,8 +120,8 @@ class Executable:
     def run(self, addresses: Sequence[int]) -> None:
         stream = self._cupy.cuda.get_current_stream()
         if not stream.is_capturing():
-            return self._launch(False, addresses, self._folded + self._allocate(self._artifact.scratch))
-        sizes, kept = self._artifact.folded + self._artifact.scratch, _CAPTURED.setdefault(self._module, {})
+            return self._launch(False, addresses, self._folded + self._allocate(self.artifact.scratch))
+        sizes, kept = self.artifact.folded + self.artifact.scratch, _CAPTURED.setdefault(self._module, {})
         if CALLERS_ALLOCATOR.get():
             memory = self._allocate(sizes)
         else:
@@ -119,7 +133,7 @@ class Executable:
         """Run with the constants folded again into scratch, for constants whose changes cannot be detected."""
         if is_capturing():
             return self.run(addresses)
-        memory = self._allocate(self._artifact.folded + self._artifact.scratch)
+        memory = self._allocate(self.artifact.folded + self.artifact.scratch)
         self._launch(True, addresses, memory)
         self._launch(False, addresses, memory)
 
@@ -128,7 +142,7 @@ class Executable:
 
         The executable's device must be the current one, and the stream must not be capturing.
         """
-        folded, sizes = self._folded, self._artifact.scratch
+        folded, sizes = self._folded, self.artifact.scratch
 
         @functools.lru_cache(maxsize=64)
         def stream_of(handle: int) -> Any:
@@ -144,4 +158,4 @@ class Executable:
 
         It owns the scratch memory, so it must outlive any graph that captures it.
         """
-        return functools.partial(self._launch, False, memory=self._folded + self._allocate(self._artifact.scratch))
+        return functools.partial(self._launch, False, memory=self._folded + self._allocate(self.artifact.scratch))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlsched.backends.artifact import Launch
 from rlsched.backends.cuda.bounds import without_divisions
-from rlsched.backends.cuda.helpers import definition
+from rlsched.backends.cuda.helpers import definitions
 from rlsched.backends.cuda.values import SUM, Writer, c_type, expanded, is_vector, lanes_on
 from rlsched.errors import Error
 from rlsched.ir.buffer import GLOBAL, SHARED, Buffer
@@ -55,8 +55,8 @@ def generate(program: Program, target: CudaTarget) -> tuple[str, tuple[Launch, .
         usages.append(Usage(launch.name, kernel.grid, kernel.threads, kernel.shared_bytes))
     # The schedule was verified, but a custom pass may have changed its launches since.
     check_kernels(usages, target)
-    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
-    return "\n".join([*map(definition, helpers), *texts]), tuple(launches)
+    helpers = definitions(helper for kernel in kernels for helper in kernel.helpers)
+    return "\n".join([*helpers, *texts]), tuple(launches)
 
 
 class _Kernel(Writer):

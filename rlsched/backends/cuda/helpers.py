@@ -1,5 +1,7 @@
 """The functions that generated kernels call, most of them one PTX instruction. A source file has those that it uses."""
 
+from collections.abc import Iterable
+
 from rlsched.ir.dtypes import DTYPE_BYTES, is_float
 from rlsched.targets.tensor_cores import TENSOR_CORES
 
@@ -24,6 +26,18 @@ template <int mask>
 #else
   const unsigned bits = __float_as_int(x);
   return x != x ? 0x7fff : (short)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
+}}
+""",
+    "to_tfloat32": f"""\
+{_INLINE} int to_tfloat32(float x) {{
+#if __CUDA_ARCH__ >= 900
+  int bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+#else
+  const unsigned bits = __float_as_int(x);
+  return x != x ? 0x7fffe000 : (int)((bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000);
 #endif
 }}
 """,
@@ -95,7 +109,16 @@ template <int gap, class T>
 {_INLINE} void commit_products() {{ asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }}
 """,
     "await_products": f"""\
-{_INLINE} void await_products() {{ asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }}
+template <int pending>
+{_INLINE} void await_products() {{ asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory"); }}
+""",
+    "described": f"""\
+template <int runs_across, int row_bytes, int panel_bytes>
+{_INLINE} unsigned long long described(const void* tile) {{
+  const unsigned long long swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3, eight_rows = 8 * row_bytes >> 4;
+  const unsigned start = (unsigned)__cvta_generic_to_shared(tile) >> 4, panel = runs_across ? panel_bytes >> 4 : 1;
+  return swizzle << 62 | eight_rows << 32 | ((start & 0x3fff) + (panel << 16));
+}}
 """,
     # wgmma reads shared memory by a path of its own, which sees a thread's stores only after this.
     "publish_shared": f"""\
@@ -118,41 +141,43 @@ def identifier(helper: str) -> str:
     return helper.replace(".", "_")
 
 
-def definition(helper: str) -> str:
-    """A product's name is its tensor core's with the number of columns, such as "wgmma.bf16.n128"."""
-    return _DEFINITIONS.get(helper) or _product(helper)
+def definitions(helpers: Iterable[str]) -> list[str]:
+    """A product's name is its tensor core's, with its columns and where `a` is, as in "wgmma.bf16.n128.shared"."""
+    needed = [own for helper in helpers for own in ("described",) * helper.startswith("wgmma") + (helper,)]
+    return [_DEFINITIONS.get(helper) or _product(helper) for helper in dict.fromkeys(needed)]
+
+
+def _registers(start: int, count: int) -> str:
+    return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
 
 
 def _product(helper: str) -> str:
-    name, _, columns = helper.rpartition(".n")
-    core, held = TENSOR_CORES[name], int(columns) // 2
+    name, _, columns = helper.removesuffix(".shared").rpartition(".n")
+    core, held, is_shared = TENSOR_CORES[name], int(columns) // 2, helper.endswith(".shared")
     kind, constraint = ("float", "+f") if is_float(core.a) else ("int", "+r")
-    total, a, b = core.ptx_types
-    shape = f"m{core.rows}n{columns}k{core.depth}"
-
-    def registers(start: int, count: int) -> str:
-        return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
-
+    (total, a, b), shape, d = core.ptx_types, f"m{core.rows}n{columns}k{core.depth}", _registers(0, held)
     outputs = ", ".join(f'"{constraint}"(d[{n}])' for n in range(held))
-    inputs = ", ".join(f'"r"(a[{n}])' for n in range(4))
-    d, first = registers(0, held), registers(held, 4)
+    words = ", ".join(f'"r"(a[{n}])' for n in range(4))
     if not core.is_asynchronous:
         return f"""\
 {_INLINE} void {identifier(helper)}({kind}* d, const int* a, const int* b) {{
-  asm("mma.sync.aligned.{shape}.row.col.{total}.{a}.{b}.{total} {d}, {first}, {registers(8, 2)}, {d};"
-      : {outputs} : {inputs}, "r"(b[0]), "r"(b[1]));
+  asm("mma.sync.aligned.{shape}.row.col.{total}.{a}.{b}.{total} {d}, {_registers(4, 4)}, {_registers(8, 2)}, {d};"
+      : {outputs} : {words}, "r"(b[0]), "r"(b[1]));
 }}
 """
-    # Floats take a sign for each operand, and those of 16 bits also whether b is transposed.
-    options = ", 1, 1" * is_float(core.a) + f", %{held + 5}" * (DTYPE_BYTES[core.a] == 2)
+    sides, second = "ab"[not is_shared :], held + (1 if is_shared else 4)
+    parameters = ", ".join(f"int {side}_across, int {side}_row, int {side}_panel" for side in sides)
+    inputs = [words] * (not is_shared) + [f'"l"(described<{x}_across, {x}_row, {x}_panel>({x}))' for x in sides]
+    inputs += [f'"n"({side}_across)' for side in sides]
+    # Floats take a sign for each operand. Those of 16 bits also take whether each one in shared memory is transposed.
+    options = ", 1, 1" * is_float(core.a)
+    options += "".join(f", %{second + 1 + n}" for n in range(len(sides))) * (DTYPE_BYTES[core.a] == 2)
+    first = f"%{held}" if is_shared else _registers(held, 4)
     return f"""\
-template <int transposes, int row_bytes, int panel_bytes>
-{_INLINE} void {identifier(helper)}({kind}* d, const int* a, const void* b) {{
-  const unsigned long long swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3, eight_rows = 8 * row_bytes >> 4;
-  const unsigned start = (unsigned)__cvta_generic_to_shared(b) >> 4 & 0x3fff, panel = transposes ? panel_bytes >> 4 : 1;
-  const unsigned long long descriptor = swizzle << 62 | eight_rows << 32 | (panel << 16 | start);
-  asm volatile("wgmma.mma_async.sync.aligned.{shape}.{total}.{a}.{b} {d}, {first}, %{held + 4}, 1{options};"
+template <{parameters}>
+{_INLINE} void {identifier(helper)}({kind}* d, const {"void" if is_shared else "int"}* a, const void* b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.{shape}.{total}.{a}.{b} {d}, {first}, %{second}, 1{options};"
                : {outputs}
-               : {inputs}, "l"(descriptor), "n"(transposes));
+               : {", ".join(inputs)});
 }}
 """

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlsched.backends.cuda.helpers import identifier
 from rlsched.backends.cuda.names import Names
-from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
+from rlsched.ir.arithmetic import guarded_division, ungrouped, whole_range, with_rounded_terms
 from rlsched.ir.buffer import GLOBAL, SHARED
 from rlsched.ir.conversions import bits_of, by_bits
 from rlsched.ir.dtypes import is_float, is_narrow
@@ -20,7 +20,7 @@ from rlsched.ir.rewrite import children, nodes, rewrite
 _TYPES = {
     "bool": "bool", "uint4": "unsigned char", "uint8": "unsigned char", "int8": "signed char", "int16": "short",
     "int32": "int", "int64": "long long", "float16": "short", "bfloat16": "short", "float32": "float",
-    "float64": "double",
+    "tfloat32": "int", "float64": "double",
 }  # fmt: skip
 _BITWISE = {"bitand": "&", "bitor": "|", "ashr": ">>", "shl": "<<"}
 
@@ -75,9 +75,13 @@ def _literal(constant: Const) -> str:
     return "(double)" * (dtype == "float64") + f"__int_as_float({rounded.astype(np.float32).view(np.uint32):#x})"
 
 
+def _is_small_whole(value: Expr) -> bool:
+    return value.dtype == "int32" and max(map(abs, whole_range(value))) < 1 << 22
+
+
 def _converter(conversion: Call) -> str | None:
     """The helper for a cast that the hardware has."""
-    if conversion.dtype in ("bfloat16", "float16"):
+    if conversion.dtype in ("bfloat16", "float16", "tfloat32"):
         return f"to_{conversion.dtype}"
     return "from_float16" if conversion.args[0].dtype == "float16" else None
 
@@ -226,12 +230,15 @@ class Writer:
                 number, end = self.text(first, _PREFIX), self.text(last - 1, _PREFIX)
                 return f"{number} < 0 ? 0 : {number} > {end} ? {end} : ({self.index_type}){number}", _LOOSE
             case "bitcast" if "float32" in (expr.dtype, first.dtype):
-                return f"{'__int_as_float' if is_float(expr.dtype) else '__float_as_int'}({self.text(first)})", _ATOM
+                return f"{'__int_as_float' if expr.dtype == 'float32' else '__float_as_int'}({self.text(first)})", _ATOM
             case "bitand" | "bitor" | "ashr" | "shl":
                 bits = "(unsigned)" * (op == "shl") + self.text(first, _PREFIX)
                 return f"(int)({bits} {_BITWISE[op]} {self.text(last, _PREFIX)})", _PREFIX
             case "cast" if converter := _converter(expr):
                 return f"{self.helper(converter)}({self.text(first)})", _ATOM
+            case "cast" if expr.dtype == "float32" and _is_small_whole(first):
+                # Converting is slow. At 1.5 * 2**23 a float's last bit is worth 1, so adding to its bits does it too.
+                return f"__int_as_float(0x4b400000 + {self.text(first, _PRODUCT)}) - 12582912.0f", SUM
             case "cast" | "bitcast":
                 return f"({c_type(expr.dtype)}){self.text(first, _PREFIX)}", _PREFIX
             case "neg" | "not":

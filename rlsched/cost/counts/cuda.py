@@ -34,7 +34,7 @@ class Occupancy(NamedTuple):
     resident: int  # blocks that fit on a multiprocessor
     queue: int  # blocks that the busiest multiprocessor runs
     pipeline: int  # as the loop's note, or 0
-    fetches_last: bool
+    overlap: int  # 1 if it fetches last, and 2 if its products also run on
     fetches: int  # of tiles into shared memory, by one block
     fetched_bytes: int  # in each
     tensor_core: TensorCore | None
@@ -121,7 +121,13 @@ def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     )
     queue = -(-blocks // target.multiprocessors)
     spilled, resident = max(0.0, registers - 16 - held**0.5 - limit), max(1, resident)
-    feeding = pipeline, bool(note(fetching.notes, "fetch_last")), fetches, fetched, root.tensor_core
+    feeding = (
+        pipeline,
+        sum([bool(note(fetching.notes, key)) for key in ("fetch_last", "overlap")]),
+        fetches,
+        fetched,
+        root.tensor_core,
+    )
     return Occupancy(threads, blocks, shape.shared_bytes, registers, limit, spilled, resident, queue, *feeding)
 
 

@@ -80,6 +80,7 @@ class CudaFeatures(NamedTuple):
     columns: float
     is_swizzled: float
     fetches_last: float
+    overlaps: float
     fetches: float
     fetched_bytes: float
     points_per_fetched_byte: float
@@ -170,7 +171,8 @@ def features(counts: Counts) -> CudaFeatures:
         gathered=log2(1 + 8 * traffic.gathered / (work.steps * work.points)) / 2,
         columns=log2(root.loops[-1].extent) / 4 if core else 0.0,
         is_swizzled=float(nest.is_swizzled),
-        fetches_last=float(launch.fetches_last),
+        fetches_last=float(launch.overlap > 0),
+        overlaps=float(launch.overlap > 1),
         fetches=log2(1 + launch.fetches) / 4,
         fetched_bytes=log2(1 + launch.fetched_bytes / launch.threads) / 4,
         points_per_fetched_byte=log2(1 + root.stage.points / fetched) / 3 if fetched else 0.0,

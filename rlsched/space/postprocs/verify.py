@@ -8,7 +8,7 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.intrinsics import covered, matched
 from rlsched.schedule.placement import check_swizzle
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
-from rlsched.schedule.tensor_cores import descriptor_of, fitted
+from rlsched.schedule.tensor_cores import descriptors_of, fitted, overlapped_loop
 from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, threads_of, tile_cuts, why_not_resumed
 from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
@@ -55,7 +55,7 @@ def _check_tensor_core(schedule: Schedule, nest: Nest, core: TensorCore, target:
     held = math.prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces]) // core.threads
     limit = target.max_registers
     if core.is_asynchronous:  # Its operands cannot be spilled, so the compiler would fail.
-        descriptor_of(schedule, nest)
+        descriptors_of(schedule, nest)
         held += _SPARE_REGISTERS
         resident = max([1, *[note(loop.notes, "resident") for loop in nest.loops]])
         limit = min(limit, REGISTER_FILE // (resident * math.prod(threads_of(nest).values())) // 8 * 8)
@@ -88,6 +88,8 @@ def verify_cuda(schedule: Schedule, target: Target) -> Schedule:
     for name, nest in schedule.nests.items():
         if PARALLEL in [loop.kind for loop in nest.loops]:
             raise ScheduleError(f"{name} uses CPU threads; use bind, or a CPU target")
+        if (loop := overlapped_loop(nest)) and not (nest.tensor_core and nest.tensor_core.is_asynchronous):
+            raise ScheduleError(f"{name}.{loop.name} is to overlap, which only wgmma can; remove the note")
         if nest.is_swizzled:
             check_swizzle(nest)
         if pipeline_around(schedule, nest) == 1:

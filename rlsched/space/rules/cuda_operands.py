@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from math import log2
 
 from rlsched.ir.buffer import SHARED, Buffer
-from rlsched.ir.dtypes import DTYPE_BYTES, holds
-from rlsched.ir.expr import Load, narrowest
+from rlsched.ir.dtypes import DTYPE_BYTES
 from rlsched.schedule import Schedule, annotate, cache_read, compute_at, reorder, swizzle, transform_layout
 from rlsched.schedule.access import Access
 from rlsched.schedule.placement import why_not_swizzled
 from rlsched.schedule.stages import copy_name
+from rlsched.schedule.state import Nest
+from rlsched.schedule.tensor_cores import descriptor
 from rlsched.schedule.tile import storage_of
 from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic
@@ -22,7 +23,7 @@ from rlsched.space.rules.cuda_products import Product
 from rlsched.space.rules.cuda_staging import MAX_PREFETCHED, deal
 from rlsched.targets import CudaTarget
 
-_DEPTHS = (2, 3, 4, 6)  # of a pipeline
+_DEPTHS = (2, 3, 4, 5, 7)  # of a pipeline
 _SWIZZLED_ROW = 128  # bytes
 
 
@@ -52,7 +53,7 @@ def _runs_across(product: Product, side: int, read: Access, dim: int, tile: Mapp
     axis = (product.rows, product.columns)[side][-1]
     least = 16 if side and product.core.is_asynchronous else 8
     is_whole = read.plain_axis(dim) == axis and tile[axis] % least == 0
-    return is_whole and DTYPE_BYTES[product.core.a] == 2 and isinstance(narrowest(product.operands[side]), Load)
+    return is_whole and DTYPE_BYTES[product.core.a] == 2 and product.element(side) is not None
 
 
 def repack(
@@ -64,30 +65,43 @@ def repack(
         name = names[read.buffer.name] = read.buffer.name
         (*_, last), is_aligned = _stored_order(schedule, read.buffer)
         suits = last == _depth_dim(product, read) or _runs_across(product, side, read, last, tile)
-        if suits and is_aligned:
-            continue
         source, is_constant = schedule.nests.get(name), name in schedule.constant_buffers()
-        is_own = source is not None and is_untouched(source) and not (source.stage.reducer or source.stage.into)
-        is_own = (
-            is_own and len(schedule.flow.consumers[name]) == 1 and not schedule.is_output(schedule.nests[name].stage)
-        )
+        dtype, is_read_in_place = product.operands[side].dtype, bool(side) and product.core.is_asynchronous
+        rounds = dtype == "tfloat32" and product.element(side) is not None and read.buffer.dtype == "float32"
+        if suits and is_aligned and not rounds:
+            continue
+        # An operand that wgmma reads in place must be rounded by a copy. Any other can be in its registers.
+        is_own = source is not None and _serves_only(schedule, source) and not (rounds and is_read_in_place)
+        if suits and is_aligned and is_own:
+            continue
         rereads = log2(product.work.points / read.buffer.size) / 5
-        describe = functools.partial(_describe_copy, read, rereads, is_constant, is_own, suits, side)
-        default = int(is_constant or is_own or product.work.points > 1e8)
+        describe = functools.partial(_describe_copy, read, rereads, is_constant, is_own, suits + is_aligned / 2, side)
+        is_needed = not (suits and is_aligned) or is_read_in_place
+        default = int(is_constant or is_own or (is_needed and product.work.points > 1e8))
         if choose(Topic.LAYOUT, stage, f"repack.{name}", (0, 1), default, 0, describe):
             order = _stored_order(schedule, read.buffer)[0] if suits else _by_depth(product, side, read)
             if not is_own:
-                names[name], schedule = copy_name(schedule, name), cache_read(schedule, stage, name)
+                names[name], schedule = (
+                    copy_name(schedule, name),
+                    cache_read(schedule, stage, name, dtype=dtype if rounds else None),
+                )
             padding = -read.buffer.shape[order[-1]] % (16 // read.itemsize)
             schedule = transform_layout(schedule, names[name], [(dim, 1) for dim in order], padding)
     return schedule, names
 
 
+def _serves_only(schedule: Schedule, nest: Nest) -> bool:
+    """Whether it is an elementwise stage with one reader, such as padding, which may be stored in any layout."""
+    stage = nest.stage
+    is_plain = is_untouched(nest) and not (stage.reducer or stage.into or schedule.is_output(stage))
+    return is_plain and len(schedule.flow.consumers[stage.name]) == 1
+
+
 def _describe_copy(
-    read: Access, rereads: float, is_constant: bool, is_own: bool, suits: bool, side: int, is_made: int
+    read: Access, rereads: float, is_constant: bool, is_own: bool, suits: float, side: int, is_made: int
 ) -> tuple[Copy]:
     size = log2(read.buffer.nbytes) / 5 - 4
-    flags = {"is_constant": is_constant, "is_strided": not suits, "is_in_lanes": side, "is_masked": is_own}
+    flags = {"is_constant": is_constant, "is_strided": 1 - suits, "is_in_lanes": side, "is_masked": is_own}
     return (Copy(is_made, 0, size, 0, rereads, suits_an_instruction=is_made, **flags),)
 
 
@@ -123,13 +137,9 @@ def stage_operands(
         name, operand = sources[read.buffer.name], product.operands[side]
         (buffer,) = (own for own in schedule.nests[stage].stage.inputs if own.name == name)
         is_read_in_place, dtype = bool(side) and product.core.is_asynchronous, None
-        if (
-            operand.dtype != buffer.dtype
-            and isinstance(narrowest(operand), Load)
-            and holds(operand.dtype, buffer.dtype)
-        ):
-            describe = functools.partial(_describe_widening, side)
-            widens = is_read_in_place or choose(Topic.CACHE_READ, stage, f"widen.{name}", (0, 1), 0, None, describe)
+        if operand.dtype != buffer.dtype and product.element(side) is not None:
+            describe = functools.partial(_describe_converting, side)
+            widens = is_read_in_place or choose(Topic.CACHE_READ, stage, f"convert.{name}", (0, 1), 0, None, describe)
             dtype = operand.dtype if widens else None
         order, _ = _stored_order(schedule, buffer)
         copy = copy_name(schedule, name)
@@ -153,15 +163,19 @@ def stage_operands(
     describe_depth = functools.partial(_describe_pipeline, used, room, trips, is_plain)
     if depth := choose(Topic.PIPELINE, stage, "pipeline", options, default, 0, describe_depth):
         schedule = annotate(schedule, stage, loop, "pipeline", depth)
-    is_last = int(product.core.is_asynchronous or depth > 2)
-    if depth > 1 and choose(
-        Topic.ORDER, stage, "fetch_last", (0, 1), is_last, 0, functools.partial(_describe_order, depth)
-    ):
-        schedule = annotate(schedule, stage, loop, "fetch_last", 1)
+    if depth < 2:
+        return schedule
+    # The copies go before the work, after it, or after it while it runs on.
+    can_overlap = product.core.is_asynchronous and depth > 2 and not isinstance(descriptor(schedule, nest, 0), str)
+    orders = range(2 + can_overlap)
+    default = 2 if can_overlap and depth > 3 else int(product.core.is_asynchronous or depth > 2)
+    overlap = choose(Topic.ORDER, stage, "overlap", orders, default, 0, functools.partial(_describe_order, depth))
+    for key in ("fetch_last", "overlap")[:overlap]:
+        schedule = annotate(schedule, stage, loop, key, 1)
     return schedule
 
 
-def _describe_widening(side: int, widens: int) -> tuple[Copy]:
+def _describe_converting(side: int, widens: int) -> tuple[Copy]:
     return (Copy(1, 1, 0, 0, 0, is_in_lanes=side, widens=widens),)
 
 
@@ -184,8 +198,8 @@ def _describe_pipeline(used: int, room: int, trips: int, is_plain: bool, depth: 
     )
 
 
-def _describe_order(depth: int, is_last: int) -> tuple[Order]:
-    return (Order(not is_last, 0, depth / 2, 0, 0),)
+def _describe_order(depth: int, overlap: int) -> tuple[Order]:
+    return (Order(overlap == 0, overlap == 2, depth / 2, 0, 0),)
 
 
 def _laid_out(schedule: Schedule, copy: str, product: Product, side: int, read: Access, across: int | None) -> Schedule:
@@ -196,7 +210,7 @@ def _laid_out(schedule: Schedule, copy: str, product: Product, side: int, read: 
     size, length = nest.stage.outputs[0].itemsize, nest.sizes[order[-1]]
     packing = [(dim, 1) for dim in order]
     # One wgmma must cover whole rows, and a block may have several side by side.
-    covered = schedule.nests[product.work.name].loops[-1].extent if across is not None and side else length
+    covered = length if across is None else schedule.nests[product.work.name].loops[side - 2].extent
     panel = math.gcd(covered if product.core.is_asynchronous else length, _SWIZZLED_ROW // size)
     if (side and product.core.is_asynchronous) or not _slides(product, read):
         cut = transform_layout(schedule, copy, [(order[-1], panel)] * (1 < panel < length) + packing)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rlsched.ir.dtypes import holds
-from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, narrowest, terms_of
+from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, cast, terms_of
 from rlsched.ir.rewrite import loads
 from rlsched.ir.stage import Stage
 from rlsched.schedule.access import Access, pattern
+from rlsched.schedule.stages import can_cache_as
 from rlsched.schedule.tensor_cores import operands_of, runs_through
 from rlsched.schedule.tile import MAX_GROUP
 from rlsched.space.rules.cuda_tiling import reduction_order
@@ -39,6 +39,18 @@ class Product(NamedTuple):
 
     def length(self, axes: tuple[str, ...]) -> int:
         return math.prod(map(self.sizes.__getitem__, axes))
+
+    def element(self, side: int) -> Load | None:
+        """The element that an operand is, if it is one that a copy can hold in the instruction's dtype."""
+        value = operand = self.operands[side]
+        while isinstance(value, Call) and value.op == "cast":
+            value = value.args[0]
+        is_exact = isinstance(value, Load) and cast(value, operand.dtype) is operand
+        return (
+            value
+            if isinstance(value, Load) and is_exact and can_cache_as(self.work, value.buffer, operand.dtype)
+            else None
+        )
 
     @property
     def reads(self) -> list[tuple[int, Access]]:
@@ -92,8 +104,7 @@ def _is_usable(product: Product) -> bool:
     if not core.is_asynchronous:
         return length > 1
     # wgmma reads `b` from a tile of shared memory, with one axis along each side and nothing masked.
-    b = narrowest(product.operands[1])
-    if not (isinstance(b, Load) and b.mask is TRUE and holds(core.b, b.dtype) and _is_affine(b)):
+    if not ((b := product.element(1)) is not None and b.mask is TRUE and _is_affine(b)):
         return False
     if not (len(product.columns) == 1 and length > 1 and (reads := [read for side, read in product.reads if side])):
         return False
@@ -103,7 +114,7 @@ def _is_usable(product: Product) -> bool:
         return False
     inside = {*product.rows, *product.columns, product.depth, *product.window}
     is_alone = all([step for axis, step in own[0] if axis in inside] == [1] for own in moving)
-    return is_alone and (ends_in_zeros(product, b) or _is_whole(product, core.depth))
+    return is_alone and (ends_in_zeros(product, 1) or _is_whole(product, core.depth))
 
 
 def _is_affine(load: Load) -> bool:
@@ -115,7 +126,7 @@ def _is_whole(product: Product, chunk: int) -> bool:
     return axis.limit is None and axis.extent % chunk == 0
 
 
-def ends_in_zeros(product: Product, operand: Expr) -> bool:
+def ends_in_zeros(product: Product, side: int) -> bool:
     """Whether the depth ends where a dimension of the operand does, so that its shared tile is zero beyond."""
-    load, axis = narrowest(operand), next(axis for axis in product.work.reduce_axes if axis.name == product.depth)
+    load, axis = product.element(side), next(axis for axis in product.work.reduce_axes if axis.name == product.depth)
     return isinstance(load, Load) and runs_through(load, axis)

@@ -58,8 +58,8 @@ def tile_for_tensor_cores(schedule: Schedule, stage: str, choose: Chooser) -> Sc
     )
     schedule = fuse_and_bind(fuse_and_bind(schedule, stage, blocks, "block.x"), stage, shared, "thread.y")
     schedule = vectorize(unroll(_unrolled(schedule, product, steps, held), stage, rows), stage, columns)
-    schedule = tensorize(
-        stage_operands(schedule, product, sources, loop, tile, block, choose), stage, product.core.name
+    schedule = stage_operands(
+        tensorize(schedule, stage, product.core.name), product, sources, loop, tile, block, choose
     )
 
     output = product.work.outputs[0]
@@ -243,7 +243,7 @@ def _chunk(
         chunks, cuts, best = powers_of_two(8, length), [0], 4
     else:
         chunks, best = powers_of_two(16 * core.depth, length, core.depth), 4 * core.depth
-        if not all(ends_in_zeros(product, operand) for operand in product.operands):
+        if not all(ends_in_zeros(product, side) for side in (0, 1)):
             chunks = [own for own in chunks if length % own == 0] or chunks[:1]
         cuts = [n for n in range(len(window) + 1) if product.length(product.window[n:]) <= _MOST_TAPS]
         cuts = [n for n in cuts if n == len(window) or (sizes[window[n]] > 1 and nbytes(n, chunks[0]) <= room)]

@@ -15,7 +15,7 @@ namespace emulator {
 void** buffers;
 
 namespace {
-constexpr int kWarp = 32, kMaxThreads = 1024, kMaxShared = 256, kMaxProducts = 64;
+constexpr int kWarp = 32, kMaxThreads = 1024, kMaxShared = 256, kMaxProducts = 160;
 constexpr Size kStackBytes = 512 << 10;
 
 enum State { kReady, kAtShuffle, kAtWarp, kAtBarrier, kDone };
@@ -32,9 +32,9 @@ struct Product {
   Type types[2];
   int columns;
   void* d;
-  int a[2][8];  // this thread's two rows
-  unsigned long long descriptor;
-  bool transposes;
+  Tile tiles[2];
+  int a[2][8];  // this thread's two rows, unless they are in a tile
+  long group;
 };
 struct Fiber {
   void* resume[5];
@@ -48,7 +48,8 @@ struct Fiber {
   long groups;
   Words shown;
   Product products[kMaxProducts];  // in flight
-  int started_products, committed_products;
+  int started_products;
+  long product_groups;
   bool has_begun;
 };
 
@@ -184,19 +185,25 @@ void row_of(int row, int first, int second, int* words) {
   for (int n = 0; n < 8; ++n) words[n] = gathered[4 * row + n % 4].at[n < 4 ? first : second];
 }
 
-void finish(const Product& own, int lane) {
-  const Size start = (own.descriptor & 0x3fff) << 4, panel = (own.descriptor >> 16 & 0x3fff) << 4;
-  const Size eight_rows = (own.descriptor >> 32 & 0x3fff) << 4, row = 256 >> (own.descriptor >> 62);
+// The 32 bytes that one row of `a` or one column of `b` has along the depth.
+void read_tile(Tile tile, Size index, int size, void* to) {
+  const Size start = (tile.descriptor & 0x3fff) << 4, panel = (tile.descriptor >> 16 & 0x3fff) << 4;
+  const Size eight_rows = (tile.descriptor >> 32 & 0x3fff) << 4, row = 256 >> (tile.descriptor >> 62);
   require(row < 256 && start % (8 * row) < row, "wgmma's tile must be swizzled, and start in the first of eight rows");
-  const int size = size_of(own.types[1]);
+  for (Size k = 0; k < 32 / size; ++k) {
+    const Size line = tile.transposes ? k : index, along = (tile.transposes ? index : k) * size;
+    const Size plain = start + line / 8 * eight_rows + line % 8 * row + along / row * panel + along % row;
+    memcpy(static_cast<char*>(to) + k * size, in_shared(plain ^ (plain >> 3 & (row - 16)), size), size);
+  }
+}
+
+void finish(Product& own, int thread) {
+  const int size = size_of(own.types[1]), lane = thread % kWarp;
+  for (int half = 0; half < 2 && own.tiles[0].descriptor; ++half)
+    read_tile(own.tiles[0], thread / kWarp % 4 * 16 + half * 8 + lane / 4, size, own.a[half]);
   for (int n = 0; n < own.columns / 2; ++n) {
-    const Size column = n / 4 * 8 + lane % 4 * 2 + n % 2;
     char b[32];
-    for (Size k = 0; k < 32 / size; ++k) {
-      const Size line = own.transposes ? k : column, along = (own.transposes ? column : k) * size;
-      const Size plain = start + line / 8 * eight_rows + line % 8 * row + along / row * panel + along % row;
-      memcpy(b + k * size, in_shared(plain ^ (plain >> 3 & (row - 16)), size), size);
-    }
+    read_tile(own.tiles[1], n / 4 * 8 + lane % 4 * 2 + n % 2, size, b);
     accumulate(own.types, own.d, n, own.a[n / 2 % 2], b);
   }
 }
@@ -227,19 +234,22 @@ void multiply(Type first, Type second, void* d, const int* a, const int* b) {
 
 void begin_products() { current->has_begun = true; }
 
-void start_product(Type first, Type second, int columns, void* d, const int* a, unsigned long long where, bool across) {
-  require(current->has_begun && current->started_products < kMaxProducts, "a product starts without its fence");
-  const int lane = gather({{a[0], a[1], a[2], a[3]}});
-  Product& own = current->products[current->started_products++] = {{first, second}, columns, d, {}, where, across};
-  for (int half = 0; half < 2; ++half) row_of(lane / 4, half, half + 2, own.a[half]);
+void start_product(Type first, Type second, int columns, void* d, Tile a, const int* words, Tile b) {
+  Fiber& own = *current;
+  require(own.has_begun && own.started_products < kMaxProducts, "a product starts without its fence");
+  const int lane = gather(words ? Words{{words[0], words[1], words[2], words[3]}} : Words{});
+  Product& product = own.products[own.started_products++] = {{first, second}, columns, d, {a, b}, {}, own.product_groups};
+  for (int half = 0; half < 2; ++half) row_of(lane / 4, half, half + 2, product.a[half]);
 }
 
-void commit_products() { current->committed_products = current->started_products, current->has_begun = false; }
+void commit_products() { ++current->product_groups, current->has_begun = false; }
 
-void await_products() {
-  require(current->committed_products == current->started_products, "a product is awaited before it is committed");
-  for (int n = 0; n < current->started_products; ++n) finish(current->products[n], (current - fibers) % kWarp);
-  current->started_products = current->committed_products = 0;
+void await_products(int pending) {
+  Fiber& own = *current;
+  int done = 0;
+  for (; done < own.started_products && own.products[done].group < own.product_groups - pending; ++done)
+    finish(own.products[done], current - fibers);
+  memmove(own.products, own.products + done, (own.started_products -= done) * sizeof(Product));
 }
 
 void barrier(int line) { wait(kAtBarrier, line); }

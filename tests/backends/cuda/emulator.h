@@ -20,9 +20,13 @@ enum Type { bf16, f16, tf32, s8, u8 };
 void multiply(Type, Type, void* d, const int* a, const int* b);
 // A wgmma reads shared memory and adds to its accumulators only when the thread awaits it.
 void begin_products();
-void start_product(Type, Type, int columns, void* d, const int* a, unsigned long long descriptor, bool transposes);
+struct Tile {
+  unsigned long long descriptor;
+  bool transposes;
+};
+void start_product(Type, Type, int columns, void* d, Tile a, const int* words_of_a, Tile b);
 void commit_products();
-void await_products();
+void await_products(int pending);
 void launch(Triple grid, Triple block, Size shared_bytes, void (*kernel)());
 void run_launches();  // written by the driver
 extern void** buffers;
@@ -76,7 +80,10 @@ void load_matrices(int* to, const void* row) {
   to[count - 1] = 0;
   emulator::load_matrices(count, transposes, to, row);
 }
-using emulator::await_products;
+template <int pending>
+void await_products() {
+  emulator::await_products(pending);
+}
 using emulator::begin_products;
 using emulator::commit_products;
 inline void publish_shared() {}

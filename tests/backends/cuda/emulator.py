@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends.cuda.helpers import definition
+from rlsched.backends.cuda.helpers import definitions
 from rlsched.measure.check import answers_for
 from rlsched.measure.comparison import mismatch, scale_of
 from rlsched.space.postprocs.verify import verify_cuda
@@ -42,7 +42,13 @@ _EMULATED = (
     "commit_products", "await_products", "publish_shared", "pin",
 )  # fmt: skip
 _MMA = r"emulator::multiply(emulator::\1, emulator::\2, d, a, b);\n"
-_WGMMA = r"emulator::start_product(emulator::\2, emulator::\3, \1, d, a, descriptor, transposes);\n"
+
+
+def _wgmma(found):
+    columns, a, b, operands = found.groups()
+    tiles = [f"{{{own}, {own[-2]}_across}}" for own in re.findall(r"described<.*?>\(.\)", operands)]
+    first = "{}, a" if len(tiles) == 1 else f"{tiles[0]}, nullptr"
+    return f"emulator::start_product(emulator::{a}, emulator::{b}, {columns}, d, {first}, {tiles[-1]});\n"
 
 
 class EmulationError(AssertionError):
@@ -65,10 +71,10 @@ def runtime():
 
 def _for_host(source):
     """Only the inline PTX and declarations of shared memory are touched, as no macro can reach them."""
-    for helper in _EMULATED:
-        source = source.replace(definition(helper), "")
+    for definition in definitions(_EMULATED):
+        source = source.replace(definition, "")
     source = re.sub(r'asm\("mma\.sync.*?m16n8k\d+.row.col.\w+.(\w+).(\w+).*?\);\n', _MMA, source, flags=re.DOTALL)
-    source = re.sub(r'asm volatile\("wgmma.*?m64n(\d+)k\d+.\w+.(\w+).(\w+).*?\);\n', _WGMMA, source, flags=re.DOTALL)
+    source = re.sub(r'asm volatile\("wgmma.*?m64n(\d+)k\d+.\w+.(\w+).(\w+)(.*?)\);\n', _wgmma, source, flags=re.DOTALL)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = emulator::dynamic_shared();", source)
     return re.sub(r"__shared__ .* (\w+)\[\d+\];", r"\g<0> emulator::poison_shared(\1, sizeof \1);", source)
 

@@ -54,8 +54,8 @@ _SIZES = {
     "W": (8, 16, 24, 40, 64, 67, 96, 128, 136, 200, 264),
     "C": (3, 8, 16, 24, 32, 40, 64, 72),
     "R": (16, 32, 48, 61, 64, 72, 128, 200, 256, 384),
-    "F": ("bfloat16", "float16"),
-    "N": ("bfloat16", "float16", "int8"),
+    "F": ("bfloat16", "float16", "tfloat32"),
+    "N": ("bfloat16", "float16", "tfloat32", "int8"),
     "A": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
 }
 FORMS = {

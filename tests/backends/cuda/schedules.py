@@ -1,8 +1,11 @@
 """Small GPU schedules that several test files share."""
 
+import itertools
+
 from rlsched.ir.workload import Graph
 from rlsched.schedule import Schedule, bind, cache_read, compute_at, reorder, split, vectorize
 from rlsched.space import Space
+from rlsched.targets.tensor_cores import TENSOR_CORES
 from rlsched.workloads.specs import parse_spec
 from tests.backends.cuda.emulator import SM_90
 
@@ -16,6 +19,20 @@ def guided(spec, target=SM_90, **choices):
     assert candidate.reason is None
     assert wanted.items() <= candidate.choices.items()
     return candidate.schedule
+
+
+def tensor_core_cases(dtype, target):
+    """Specs and choices: each instruction, with rows of 32 to 128 bytes along the depth or across it, and tails."""
+    depth = TENSOR_CORES[next(name for name, own in TENSOR_CORES.items() if own.a == dtype)].depth
+    tiles = {
+        "mma": [(16, 16, 1, 0), (32, 48, 2, 1), (64, 64, 4, 1)],
+        "wgmma": [(64, 16, 1, 0), (128, 96, 2, 1), (64, 128, 4, 2)],
+    }
+    for family in ["mma", "wgmma"][: 1 + (target.capability == 90)]:
+        for (rows, columns, steps, overlap), transposed in itertools.product(tiles[family], ("", ",transposed=1")):
+            choices = {"instruction": family, "warp_rows": rows, "warp_columns": columns, "chunk_k": steps * depth}
+            choices |= {"pipeline": 3, "overlap": min(overlap, 1) if dtype == "tfloat32" else overlap}
+            yield f"batch_matmul:b=1,m=72,n=136,k={12 * depth + 16}{transposed},dtype={dtype}", choices
 
 
 def copy(*shape):

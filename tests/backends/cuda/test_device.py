@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import random
 
 import numpy as np
 import pytest
@@ -12,13 +13,19 @@ from torch import nn
 
 import rlsched
 from rlsched import backends, targets
-from rlsched.agents.search.tree import Node, sample
+from rlsched.backends import cuda
 from rlsched.backends.cuda.nvrtc import compile_source
 from rlsched.envs.state import State
 from rlsched.graph.backend import backend
+from rlsched.ir.dtypes import rounded
+from rlsched.ir.expr import cast
+from rlsched.measure.check import inputs_and_answers
+from rlsched.measure.comparison import mismatch
 from rlsched.measure.session import Session
+from rlsched.space import Space
 from rlsched.workloads.specs import parse_spec
-from tests.backends.cuda.schedules import LARGE_TILE, guided
+from tests.backends.cuda.fuzz import random_candidate
+from tests.backends.cuda.schedules import LARGE_TILE, guided, tensor_core_cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not targets.device_count(), reason="no CUDA device")]
 
@@ -35,17 +42,24 @@ SPECS = [
     "conv2d:n=1,h=14,w=14,ci=64,co=32,kernel=3,padding=1",
     "transpose:b=2,m=100,n=132",
     "attention:b=2,seq=36,dim=20",
+    "layer_norm:m=19,n=776,dtype=bfloat16",
+    "linear:m=200,n=264,k=328,bias=1,activation=gelu,dtype=bfloat16",
+    "matmul:m=136,n=192,k=256,dtype=float16",
+    "matmul:m=67,n=131,k=299,dtype=int8",
+    "linear:m=130,n=96,k=200,dtype=tfloat32",
+    "conv2d:n=2,h=14,w=14,ci=40,co=48,kernel=3,padding=1,dtype=bfloat16",
+    "quantized_linear:m=24,n=136,k=256,bits=4,group=32,dtype=bfloat16",
 ]
 
 
 def random_candidates(workload, count):
-    start = State.start(workload, targets.resolve("cuda"))
-    root, random = Node(start, None), np.random.default_rng(0)
-    return [start.candidate, *(sample(root, random, np.inf).candidate for _ in range(count - 1))]
+    """Every other one keeps to tensor cores, where there are any."""
+    space, draw = Space(workload, targets.resolve("cuda")), random.Random(0)
+    return [space.default, *(random_candidate(space, draw, n % 2 == 0) for n in range(count - 1))]
 
 
-def close(actual, expected):
-    return float((actual - expected).abs().max()) <= 1e-4 * float(expected.abs().max())
+def close(actual, expected, tolerance=1e-4):
+    return float((actual - expected).abs().max()) <= tolerance * float(expected.abs().max())
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -61,19 +75,44 @@ def test_kernels_stay_inside_their_buffers():
     """In this process and with no memory pool, so that compute-sanitizer sees each buffer's true end."""
     import cupy
 
-    from rlsched.measure.check import inputs_and_answers
-
     target = targets.resolve("cuda")
     with cupy.cuda.using_allocator(None):
         for workload in map(parse_spec, SPECS):
-            inputs, (answer,) = inputs_and_answers(workload)
-            schedules = [candidate.schedule for candidate in random_candidates(workload, 4)]
+            (inputs, (answer,)), (output,) = inputs_and_answers(workload), workload.outputs
+            schedules = [candidate.schedule for candidate in random_candidates(workload, 3)]
             for artifact in Session(workload, target, None).builder.build(schedules, target):
-                arrays = [*map(cupy.asarray, inputs), cupy.empty(answer.shape, "float32")]
+                arrays = [cupy.asarray(np.frombuffer(x.tobytes(), "uint8")) for x in inputs]
+                arrays.append(cupy.empty(output.nbytes, "uint8"))
                 executable, addresses = backends.load(artifact, target), [array.data.ptr for array in arrays]
                 executable.setup(addresses)
                 executable.run(addresses)
-                assert np.abs(arrays[-1].get() - answer).max() <= 1e-4 * np.abs(answer).max()
+                result = arrays[-1].get().view(output.dtype).reshape(output.shape)
+                assert mismatch(result, answer.values, slack=answer.slack) is None
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "tfloat32", "int8"])
+def test_every_way_of_feeding_tensor_cores_is_exact_on_small_integers(dtype):
+    target, generator = targets.resolve("cuda"), torch.Generator("cuda").manual_seed(0)
+    for spec, choices in tensor_core_cases(dtype, target):
+        kernel = rlsched.build(guided(spec, target, **choices), target=target)
+        shapes = [(buffer.shape, getattr(torch, buffer.dtype)) for buffer in kernel.schedule.workload.inputs]
+        a, b = (torch.randint(-1, 2, shape, generator=generator, device="cuda").to(kind) for shape, kind in shapes)
+        expected = a.double() @ (b.mT if "transposed" in spec else b).double()
+        assert torch.equal(kernel(a, b).double(), expected), (spec, choices)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "tfloat32"])
+def test_the_hardwares_conversions_round_as_the_reference_does(dtype):
+    g = rlsched.Graph()
+    x = g.input((1 << 16,))
+    kernel = rlsched.tune(g.workload(g.compute(x.shape, lambda i: cast(cast(x[i], dtype), "float32"))), trials=0)
+    bits = np.random.default_rng(0).integers(1 << 32, size=x.shape, dtype="uint32")
+    bits[::2] &= 0xFFFFF000  # Many of these are ties.
+    bits[:4] = 0x7FFFFFFF, 0x7F800001, 0x7F7FFFFF, 0xFF800000
+    values = bits.view("float32")
+    with np.errstate(invalid="ignore"):
+        expected = rounded(values, dtype).astype("float32")
+    np.testing.assert_array_equal(kernel(torch.from_numpy(values).cuda()).cpu().numpy(), expected)
 
 
 @torch.no_grad()
@@ -189,7 +228,7 @@ def test_a_whole_model_under_tf32_and_in_a_captured_graph(precision, request):
     # By reference, as a checkout that is not installed has no entry point.
     fast = torch.compile(model, backend=backend, options={"trials": 0})
     for _ in range(3):
-        assert close(fast(x.normal_()), copy.deepcopy(model).double()(x.double()))
+        assert close(fast(x.normal_()), copy.deepcopy(model).double()(x.double()), 3e-3)
     assert len(rlsched.report().rows) == 3 and not rlsched.report().left
     assert torch.get_float32_matmul_precision() == precision and torch.backends.cudnn.allow_tf32
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -197,7 +236,7 @@ def test_a_whole_model_under_tf32_and_in_a_captured_graph(precision, request):
     model[1].running_var.mul_(4)
     x.normal_()
     graph.replay()
-    assert close(y, model.double()(x.double()))
+    assert close(y, model.double()(x.double()), 3e-3)
 
 
 @torch.no_grad()
@@ -208,3 +247,53 @@ def test_a_models_kernels_are_timed_beside_pytorchs_by_the_devices_clock():
     assert all(close(fast(x), model(x)) for _ in range(2))
     (row,) = rlsched.report().rows
     assert row.before > 0 and row.after > 0
+
+
+@torch.no_grad()
+def test_float32_products_use_tf32_where_pytorchs_flags_allow_it(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    x, w = torch.randn(4, 32, 12, 12, device="cuda"), torch.randn(48, 32, 3, 3, device="cuda")
+    a, b = torch.randn(2, 128, 128, device="cuda")
+    for precision, is_allowed in (("highest", False), ("high", True)):
+        torch.set_float32_matmul_precision(precision)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=is_allowed):
+            for fn, inputs in ((F.conv2d, (x, w)), (torch.matmul, (a, b))):
+                kernel = rlsched.tune(fn, inputs, trials=0)
+                assert ("tfloat32" in str(kernel.schedule)) == is_allowed
+                assert close(kernel(*inputs), fn(*(own.double() for own in inputs)), 2e-3 if is_allowed else 1e-5)
+
+
+@torch.no_grad()
+def test_a_model_is_one_launch_that_follows_its_addresses_sizes_and_streams(monkeypatch):
+    layers = [own for _ in range(3) for own in (nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64))]
+    model = nn.Sequential(*layers).cuda().eval()
+    torch.compiler.reset()
+    fast = torch.compile(model, backend=backend, options={"trials": 0}, dynamic=True)
+    inputs = [torch.randn(rows, 64, device="cuda") for rows in (40, 40, 40, 33, 7, 40, 21)]
+    outputs = [fast(x) for x in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # On any other stream, the model would read this before it is written.
+        inputs.append(inputs[0] + 1)
+        outputs.append(fast(inputs[-1]))
+    torch.cuda.synchronize()
+    assert all(close(y, model(x)) for x, y in zip(inputs, outputs, strict=True))
+    assert rlsched.report(fast).served == len(inputs) - 1
+    monkeypatch.delattr(cuda.Executable, "run")
+    assert close(fast(inputs[0]), model(inputs[0]))
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@torch.no_grad()
+def test_generate_gives_eagers_tokens(cache):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, initializer_range=0.3, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).cuda().eval(), torch.randint(3, 300, (1, 9), device="cuda")
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "cache_implementation": cache, "disable_compile": True}
+    expected = model.generate(prompt, **options)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend=backend, options={"trials": 0})
+    assert torch.equal(model.generate(prompt, **options), expected)
+    assert rlsched.report(model).served >= 8

@@ -37,7 +37,7 @@ ADD = g.workload(g.compute((1024,), lambda i: a[i] + b[i]), constants=[1])
 
 def artifact(*launches, folded=(), scratch=()):
     """Each launch is a fake kernel's name, whether it is set-up, and its arguments."""
-    steps = tuple(Launch(name, is_setup, (1,), (1,), 0, arguments) for name, is_setup, arguments in launches)
+    steps = tuple(Launch(name, is_setup, (1, 1, 1), (1, 1, 1), 0, arguments) for name, is_setup, arguments in launches)
     return Artifact(str(launches), b"", folded, scratch, steps)
 
 

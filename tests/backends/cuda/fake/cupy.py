@@ -91,7 +91,7 @@ class Function:
 
     def __call__(self, grid, block, args, shared_mem=0, stream=None):
         assert type(grid) is type(block) is tuple
-        assert all(type(own) in (np.uint64, np.int64) for own in args), "CuPy passes anything else by its own type"
+        assert all(type(own) is int for own in args), "CuPy passes anything else by its own type"
         if shared_mem > self._most_shared or math.prod(block) > 1024:
             raise CUDARuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
         is_checked = _state.capture is None or not self._library  # Emulating what is only timed would be slow.
@@ -99,7 +99,7 @@ class Function:
         def work():
             _state.clock += LAUNCH_MILLISECONDS * math.prod(grid) ** 0.25
             _state.is_broken |= self._module() is None  # Its code has been unloaded.
-            _state.is_broken |= any(int(pointer) % 16 for pointer in args if type(pointer) is np.uint64)
+            _state.is_broken |= any(own % 16 for own in args if own >= 1 << 32)  # Smaller ones are sizes.
             if not self._library:
                 KERNELS[self._name](*map(_floats, args))
             elif is_checked:
