@@ -62,6 +62,8 @@ class Move:
     @property
     def is_legal(self) -> bool:
         is_certain = self.kind == STOP or (self.kind != PRIMITIVE and self.state.space.rejects_nothing)
+        # The value that a decision stands at completes to the present schedule, which is valid.
+        is_certain |= self.kind == DECIDE and self.value == self.subject.value
         return is_certain or self.result.reason is None
 
     def __str__(self) -> str:

@@ -28,7 +28,7 @@ from rlsched.measure.stalls import Stalled
 Sessions = Callable[[Task, Records | None], Session]
 _FAILURE_KINDS = [f"{role} {how}" for role in ("build", "run") for how in ("error", "timeout", "crash")]
 _FAILURE_KINDS += ["wrong result", "stalled"]
-_SMALL = {"cpu": 3e7, "cuda": 3e9}  # points, beyond which a workload's kernels take longer to time than to build
+_SMALL = {"cpu": 3e7, "cuda": 5e10}  # points, beyond which a workload's kernels take longer to time than to build
 _FEWEST_VISITS = 5  # of a worker in a round. A short run learns more from more workloads than from longer visits.
 _HOPELESS_AFTER = 8  # Training gives up after this many failed kernels if none has worked.
 

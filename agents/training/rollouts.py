@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlsched.agents.models.inference import Trained
-from rlsched.agents.search.tree import Node, follow, sample
+from rlsched.agents.search.tree import Node, follow, roll_out, sample
 from rlsched.agents.training.settings import Settings
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
@@ -92,6 +92,12 @@ def _imitated(root: Node, fastest: Sequence[Fast], within: float, random: np.ran
     return Experience(comparisons)
 
 
+def _finished(node: Node, random: np.random.Generator) -> Candidate:
+    """By the likeliest moves. Verifying each would take most of the time, so that waits until the result is refused."""
+    unverified = None if node.state.is_free else roll_out(node, lambda own: int(own.logits.argmax())).candidate
+    return unverified if unverified and not unverified.reason else sample(node, random, 0).candidate
+
+
 def _endings(node: Node, settings: Settings, random: np.random.Generator) -> dict[int, list[Candidate]]:
     """By their numbers, some of a state's moves, and where the policy's likeliest moves lead from each.
 
@@ -100,7 +106,7 @@ def _endings(node: Node, settings: Settings, random: np.random.Generator) -> dic
     drawn = np.argsort(-node.logits / settings.temperature - random.gumbel(size=len(node.moves))).tolist()
     # Among so many primitives, stop would seldom be drawn.
     legal = filter(node.is_legal, dict.fromkeys([0] * node.state.is_free + drawn))
-    endings = {n: [sample(node.child(n), random, 0).candidate] for n in itertools.islice(legal, settings.moves)}
+    endings = {n: [_finished(node.child(n), random)] for n in itertools.islice(legal, settings.moves)}
     for number in endings if node.state.is_free else ():
         endings[number].append(node.moves[number].result)
     return endings

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, cast, terms_of
 from rlsched.ir.rewrite import loads
@@ -17,7 +17,8 @@ from rlsched.targets import CudaTarget
 from rlsched.targets.tensor_cores import TENSOR_CORES, TensorCore
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Product:
     """The stage's axes that count through `a`'s rows, through `b`'s columns, and along an instruction's depth.
 
     `chunked` is the reduction axis that is fetched in chunks, and `window` has those that a fetch may cover whole.
@@ -33,7 +34,7 @@ class Product(NamedTuple):
     window: tuple[str, ...]
     is_swapped: bool  # whether the output's last axis runs down the rows
 
-    @property
+    @functools.cached_property
     def sizes(self) -> dict[str, int]:
         return {axis.name: axis.extent for axis in self.work.all_axes}
 
@@ -52,7 +53,7 @@ class Product(NamedTuple):
             else None
         )
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[tuple[int, Access]]:
         """The reads that go into one operand and that no other read shares a buffer with, each after its number."""
         accesses, found = pattern(self.work).reads, []

@@ -155,6 +155,7 @@ def _warp_tiles(product: Product, choose: Chooser, target: CudaTarget) -> tuple[
     registers = _accumulators(product, held) + _OTHER_REGISTERS
     for n, name in enumerate(("rows", "columns")):
         most = min(512, target.max_threads, REGISTER_FILE // registers) // (core.threads * math.prod(warps))
+        most = 1 if core.is_asynchronous and held[n] == 8 else most  # Their swizzled rows could not be cut so narrow.
         options = powers_of_two(max(1, most), -(-lengths[n] // held[n]))
         describe = functools.partial(_describe_tile, product, target, tuple(held), tuple(warps))
         default = nearest(options, wanted[n] / held[n])
