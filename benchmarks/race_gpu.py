@@ -3,8 +3,8 @@
 It runs in float32 with TF32 off, and the larger sizes also in bfloat16.
 Each workload runs at its own size, and with sixteen times the batch or rows (square matmuls at 4096). Both sides
 are captured in CUDA graphs and timed by events in alternating rounds, so neither pays for Python. Results are
-checked against PyTorch in float64 first. The first choices of the policy and of the analytic prior, with no
-trials, run in the same rounds. Rows already in the output file are kept, so a rerun resumes.
+checked against PyTorch in float64 first. The policy's first choice, with no trials, runs in the same
+rounds. Rows already in the output file are kept, so a rerun resumes.
 """
 
 import argparse
@@ -21,8 +21,6 @@ import torch
 from eager import Function, eager
 
 import rlsched
-from rlsched.agents.search.guide import Guide
-from rlsched.agents.search.strategies import GuidedSearch
 from rlsched.workloads.suites import RACE
 
 # Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest.
@@ -32,7 +30,7 @@ FUSED = ("softmax", "layer_norm", "norm", "linear_gelu", "attention")
 def cases() -> dict[str, str]:
     """Each label's spec."""
     found = {}
-    for name in sorted(RACE, key=lambda name: name not in FUSED):
+    for name in sorted(RACE, key=lambda name: FUSED.index(name) if name in FUSED else len(FUSED)):
         operator, first, rest = RACE[name].replace(":", ",").split(",", 2)
         key, size = first.split("=")
         found[name] = RACE[name]
@@ -87,7 +85,6 @@ def race(spec: str, peer: str, trials: int, policy: Path | None) -> dict[str, An
     """A second race finds its trials in the records, and measures none."""
     sides: dict[str, Callable[..., Any]] = {}
     if peer == "eager":
-        sides["prior"] = rlsched.tune(spec, target="cuda", trials=0, strategy=GuidedSearch(Guide()))
         sides["untimed"] = rlsched.tune(spec, target="cuda", trials=0, policy=policy)
     kernel = sides["rlsched"] = rlsched.tune(spec, target="cuda", trials=trials, policy=policy)
     inputs = [
@@ -123,7 +120,7 @@ def describe(row: dict[str, Any]) -> str:
 
 def summarise(rows: list[dict[str, Any]], peer: str) -> None:
     print(f"{len(rows)} workloads were raced against {peer}. Geometric means of their speed to its:")
-    titles = {"rlsched": "tuned", "untimed": "with no trials", "prior": "the analytic prior with no trials"}
+    titles = {"rlsched": "tuned", "untimed": "with no trials"}
     for side, title in titles.items():
         if ratios := [row["peer_us"] / row[f"{side}_us"] for row in rows if f"{side}_us" in row]:
             print(f"    {title}: {statistics.geometric_mean(ratios):.2f}x")
