@@ -28,6 +28,7 @@ _TOKENS = 128
 
 
 def load(case: str) -> tuple[Callable[[torch.Tensor], torch.Tensor], torch.Tensor]:
+    """Each call gives the same weights."""
     name, dtype, batch = case.split(":")
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -42,10 +43,10 @@ def load(case: str) -> tuple[Callable[[torch.Tensor], torch.Tensor], torch.Tenso
 
 @torch.no_grad()
 def race(case: str, trials: int, policy: Path | None) -> dict[str, Any]:
-    (function, x), began = load(case), time.monotonic()
+    (ours, x), (function, _), began = load(case), load(case), time.monotonic()
     torch.compiler.reset()
     # By reference, as a checkout that is not installed has no entry point.
-    fast = torch.compile(function, backend=backend, options={"trials": trials, "policy": policy}, dynamic=False)
+    fast = torch.compile(ours, backend=backend, options={"trials": trials, "policy": policy}, dynamic=False)
     fast(x)
     seconds, want = time.monotonic() - began, function(x).float()
     error = max(float((fast(x) - want).norm() / want.norm()) for _ in range(3))
