@@ -17,6 +17,7 @@ from rlsched.agents.training.collector import Collector, Sessions
 from rlsched.agents.training.data import analysed
 from rlsched.agents.training.held_out import Evaluation
 from rlsched.agents.training.learner import Learner
+from rlsched.agents.training.modelling import Modeller
 from rlsched.agents.training.opening import Start, opened
 from rlsched.agents.training.rollouts import Task
 from rlsched.agents.training.runs import Run
@@ -36,7 +37,7 @@ from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
 from rlsched.targets import Target
 
-_MEASURED_TAGS = ("measured/", "held_out/", "failures/", "cost_model/held_out")
+_MEASURED_TAGS = ("estimates", "measured/", "held_out/", "failures/", "cost_model/held_out")
 _ROUNDS, _SHORTEST_ROUND, _LONGEST_ROUND = 12, 8.0, 60.0  # in a run, and seconds
 _PACE = 0.8  # the share of a budget of updates that is spent by the time that `max_timings` is reached
 # Called often, with the run, what it is doing, and the share of its budget that is spent.
@@ -74,6 +75,7 @@ def train(
     `rules`, `mutators`, `postprocessors`, `passes`, `builder` and `runner` are as for `tune`.
     A run that was interrupted uses up the rest of its minutes, and one that finished gets `minutes` more.
     `learning` is the share of the time spent learning: at 1 nothing is measured, and no device is needed.
+    For a GPU that is absent, such as "cuda:sm_90", it learns from the analytic model's estimates, and stores none.
     `ray` is the address of a Ray cluster to build and time on.
     KeyboardInterrupt is raised again once the run is saved.
     """
@@ -124,12 +126,17 @@ class _Trainer:
         self._is_growing = False
         self.agent = run.agent()
         self.random = np.random.default_rng([run.seed, run.rounds, 1])
-        settings = {own: sessions(Task(run.train[0], own), None).setting for own in run.targets} if sessions else {}
+        timed = run.targets if sessions and not run.is_modelled else []
+        settings = {own: sessions(Task(run.train[0], own), None).setting for own in timed if sessions}
         self.data = analysed(run.data(records, settings), cores)
         # Rounds end by the clock, so their number would make the weights depend on the machine's speed.
         seed = [run.seed, sum(len(own.records) for own in self.data.values())]
         self.learner = Learner(self.agent, run.settings, extensions, cores, seed, run.learning_scale)
-        self.collector = Collector(self.tasks, self.data, records, self.learner, cores, sessions) if sessions else None
+        self.collector: Collector | Modeller | None = None
+        if sessions and run.is_modelled:
+            self.collector = Modeller(self.tasks, self.data, self.learner, cores)
+        elif sessions:
+            self.collector = Collector(self.tasks, self.data, records, self.learner, cores, sessions)
         first = run.first_agent().frozen() if run.first_weights.exists() else None
         self.evaluation = Evaluation([Task(own, run.targets[0]) for own in run.held_out or run.train[:2]], cores, first)
 
@@ -140,7 +147,8 @@ class _Trainer:
             run.seconds + now - self.clock,
             run.spent + (updates if run.settings.updates else now - self.clock),
         )
-        run.figures["records"], self.clock = sum(len(own.records) for own in self.data.values()), now
+        count, self.clock = sum(len(own.records) for own in self.data.values()), now
+        run.figures |= {"records": 0, "estimates": count} if run.is_modelled else {"records": count}
         self.progress(run, activity, min(1.0, run.spent / run.budget))
         return run.budget - run.spent
 
@@ -159,7 +167,9 @@ class _Trainer:
                 began, figures = time.monotonic(), {}
                 if self.collector and not self.collector.is_done:
                     figures = self.collector.collect(
-                        seconds * (1 - learning), self.random, lambda: self._tick("measuring")
+                        seconds * (1 - learning),
+                        self.random,
+                        lambda: self._tick("modelling" if run.is_modelled else "measuring"),
                     )
                 self._is_growing = bool(figures.get("measured/per_second"))
                 figures |= self._learn(max(began + seconds, time.monotonic() + seconds * learning / 2))
@@ -206,6 +216,8 @@ class _Trainer:
         return self.run.spent / self.run.budget >= _PACE * self.run.figures["records"] / self.run.settings.max_timings
 
     def _evaluate(self) -> dict[str, float]:
+        if self.run.is_modelled:
+            return {}
         self._tick("evaluating")
         return self.evaluation.run(self.learner.actor)
 

@@ -59,7 +59,7 @@ def opened(
             raise Error(f"there are no records in {folder} to learn from; measure first, with a smaller --learning")
         if len({target.kind for target in run.targets + run.former_targets}) > 1:
             raise Error("one policy cannot serve both a CPU and a GPU; train each kind into a folder of its own")
-        for target in run.targets if measures else ():
+        for target in run.targets if measures and not run.is_modelled else ():
             backends.require_device(target)
         _add_workloads(run, _parse(workloads), suite, _parse(held_out))
         _configure(run, start, resumes)

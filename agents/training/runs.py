@@ -71,6 +71,15 @@ class Run:
     def kind(self) -> str:
         return self.targets[0].kind
 
+    @property
+    def is_modelled(self) -> bool:
+        """Whether it is for GPUs that are absent, and so learns from the analytic model's estimates."""
+        return self.kind == "cuda" and not any(target.runnable for target in self.targets)
+
+    @property
+    def name(self) -> str:
+        return f"policy from {self.folder}" + ", trained on modelled times" * self.is_modelled
+
     def tasks(self) -> list[Task]:
         """The workloads, divided among the targets."""
         workloads, targets = len(self.train), len(self.targets)
@@ -137,7 +146,7 @@ class Run:
         return 1.0 if self._trained_start() is None else self.settings.fine_tuning
 
     def _read(self, path: Path) -> Agent:
-        return Agent.read(path, f"policy from {self.folder}", self.kind, self.mode == "free")
+        return Agent.read(path, self.name, self.kind, self.mode == "free")
 
     def _trained_start(self) -> Agent | None:
         for path in () if self.from_random else (self.first_weights, shipped_weights(self.kind)):
@@ -148,8 +157,7 @@ class Run:
 
     def first_agent(self) -> Agent:
         sizes = Sizes(*(getattr(self.settings, name) for name in Sizes._fields))
-        name, is_free = f"policy from {self.folder}", self.mode == "free"
-        return self._trained_start() or Agent(name, self.kind, sizes, self.seed, is_free)
+        return self._trained_start() or Agent(self.name, self.kind, sizes, self.seed, self.mode == "free")
 
     def stored_agent(self) -> Agent | None:
         """None if the weights are missing, or read the features of an earlier release."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SHOWN = {
     "records": "{:.0f} kernels timed",
+    "estimates": "{:.0f} modelled",
     "measured/per_second": "{:.1f} a second",
     "measured/reward": "reward {:+.2f}",
     "held_out/policy_over_random": "{:.2f}x random search",
@@ -88,7 +89,8 @@ def train(
         where = "held-out" if run.held_out else "training"
         speeds = f"{before:.1f} GFLOP/s before, {after:.1f} after, {after / before:.2f}x"
         print(f"greedy kernels on {where} workloads: {speeds}")
-    print(f"trained: use it with `rlsched tune SPEC --policy {out}`")
+    how = " on modelled times, with nothing measured" * run.is_modelled
+    print(f"trained{how}: use it with `rlsched tune SPEC --policy {out}`")
 
 
 def _line(run: "Run") -> str:

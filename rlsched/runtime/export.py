@@ -9,6 +9,7 @@ from pathlib import Path
 from rlsched.backends.artifact import Artifact, Launch
 from rlsched.backends.cpu.codegen import ALIGNMENT, aligned
 from rlsched.backends.cpu.llvm import compile_module
+from rlsched.backends.cuda.nvrtc import variant_for
 from rlsched.errors import Error
 from rlsched.files import check_overwrite, make_folder, starts_with, write_whole
 from rlsched.ir.buffer import Buffer
@@ -42,7 +43,10 @@ def files(name: str, workload: Workload, target: Target, artifact: Artifact) -> 
     if isinstance(target, CpuTarget):
         source = re.sub(r"@rlsched_(setup|run)\(", rf"@{name}_\1_frame(", artifact.source)
         return {f"{name}.h": api.cpu_header(target).encode(), f"{name}.o": compile_module(source, target)}
-    return {f"{name}.h": api.cuda_header(target.arch).encode(), f"{name}.cu": api.cuda_source().encode()}
+    return {
+        f"{name}.h": api.cuda_header(variant_for(artifact.source, target.arch)).encode(),
+        f"{name}.cu": api.cuda_source().encode(),
+    }
 
 
 def write(folder: Path, name: str, contents: Mapping[str, bytes]) -> list[Path]:
@@ -142,7 +146,9 @@ class _Interface:
         return f"cudaError_t {self._signature(is_setup, 'cudaStream_t stream')}"
 
     def cuda_header(self, arch: str) -> str:
-        needs = f"Compile {self.name}.cu with nvcc -arch={arch}. Pointers are to device memory, aligned to 16 bytes."
+        # With -arch, nvcc would also compile for the plain architecture, which lacks its variant's instructions.
+        option = f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}" if arch[-1] == "a" else f"-arch={arch}"
+        needs = f"Compile {self.name}.cu with nvcc {option}. Pointers are to device memory, aligned to 16 bytes."
         declarations = "\n".join(f"{self._cuda_signature(is_setup)};" for is_setup in (True, False))
         return self._header(needs, "#include <cuda_runtime_api.h>\n", declarations)
 

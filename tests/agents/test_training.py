@@ -373,7 +373,7 @@ def test_an_interrupted_run_keeps_its_records_and_resumes(tmp_path):
         ({"settings": {"policy_width": 8}}, "give --start-from random"),
         ({"settings": ["clip=1"]}, "not a dict"),
         ({"rules": print}, "not a list of functions"),
-        ({"target": "cuda:sm_90"}, "not a device of this machine"),
+        ({"target": "cpu:neon"}, "not a device of this machine"),
     ],
 )
 def test_bad_training_arguments_leave_nothing_behind(tmp_path, options, message):
@@ -386,3 +386,18 @@ def test_a_policy_for_another_kind_of_device_is_refused(run):
     with pytest.raises(rlsched.Error, match="--target cuda"):
         rlsched.tune(SPECS[0], target="cuda:sm_90", trials=0, policy=run.folder)
     assert targets.resolve("cpu").key == run.targets[0].key
+
+
+def test_a_run_for_an_absent_gpu_learns_the_formula_says_so_and_stores_no_time(tmp_path):
+    spec, folder = "row_sum:m=4096,n=1024", tmp_path / "run"
+    settings = {"updates": 12, "episodes": 2, "first_fit_steps": 100}
+    run = rlsched.train(
+        folder, [spec], target="cuda:sm_90", start_from="random", minutes=0.1, learning=0.9, settings=settings
+    )
+    assert run.figures["estimates"] > 10 and run.figures["records"] == 0 and not list(rlsched.dataset(folder))
+    assert not [tag for tag in run.figures if tag.startswith(("measured/", "held_out/"))]
+    kernel = rlsched.tune(spec, target="cuda:sm_90", trials=0, policy=folder, strategy="greedy")
+    assert "trained on modelled times" in kernel.report["guide"] and kernel.latency is None
+    prior = rlsched.tune(spec, target="cuda:sm_90", trials=0, policy="analytic")
+    learned, best = (sum(Analysis(own.schedule, own.target).seconds) for own in (kernel, prior))
+    assert learned < 1.5 * best

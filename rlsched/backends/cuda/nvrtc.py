@@ -4,6 +4,11 @@ from rlsched.errors import Error
 from rlsched.targets.cuda import install_advice
 
 
+def variant_for(source: str, arch: str) -> str:
+    """wgmma is only in sm_90a, whose code runs on no later GPU."""
+    return arch + "a" * ("wgmma." in source)
+
+
 def compile_source(source: str, arch: str) -> tuple[bytes, str]:
     """The cubin, and a log that gives each kernel's registers, spills and static shared bytes."""
     try:
@@ -12,8 +17,7 @@ def compile_source(source: str, arch: str) -> tuple[bytes, str]:
         _, *version = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
         raise Error(f"compiling for a GPU needs NVRTC; {install_advice()}") from None
-    arch += "a" * ("wgmma." in source)  # Only that architecture's own variant has the instruction.
-    options = [f"--gpu-architecture={arch}", "--ptxas-options=-v"]
+    options = [f"--gpu-architecture={variant_for(source, arch)}", "--ptxas-options=-v"]
     if tuple(version) >= (12, 9):
         options.append("--no-cache")  # A hit in the driver's cache would leave the log empty.
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])

@@ -1,9 +1,13 @@
 """What needs a real GPU. `make gpu-check` runs these."""
 
 import copy
+import ctypes
 import dataclasses
 import gc
 import random
+import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -297,3 +301,19 @@ def test_generate_gives_eagers_tokens(cache):
     model.forward = torch.compile(model.forward, backend=backend, options={"trials": 0})
     assert torch.equal(model.generate(prompt, **options), expected)
     assert rlsched.report(model).served >= 8
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_an_export_compiles_as_its_header_says_and_runs(tmp_path):
+    kernel = rlsched.tune("matmul:m=1024,n=1024,k=512,dtype=bfloat16", target="cuda", trials=0)
+    header, source = kernel.export(tmp_path, "product")
+    options = re.search(r"nvcc[ *\n]+(-\S+)\.", header.read_text())[1]
+    subprocess.run(["nvcc", options, "-shared", "-Xcompiler=-fPIC", source, "-o", tmp_path / "product.so"], check=True)
+    a, b = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in ((1024, 512), (512, 1024)))
+    expected, result = kernel(a, b), torch.zeros(1024, 1024, dtype=torch.bfloat16, device="cuda")
+    memory = torch.empty(2, 8 << 20, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    pointers = [ctypes.c_void_p(own.data_ptr()) for own in (a, b, result, *memory)]
+    assert ctypes.CDLL(tmp_path / "product.so").product_run(*pointers, None) == 0
+    torch.cuda.synchronize()
+    assert torch.equal(result, expected)
