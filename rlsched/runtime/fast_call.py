@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from rlsched.backends import Executable, cpu, cuda
 from rlsched.runtime.arrays import TorchArrays, torch_allocator
@@ -16,18 +16,19 @@ from rlsched.runtime.arrays import TorchArrays, torch_allocator
 FastCall = Callable[..., Sequence[Any] | None]
 
 
-class BySize(dict[tuple[int, ...], FastCall]):
-    """The fast calls of a range, by the `lengths` of a call's arguments."""
-
-    def __init__(self, lengths: Callable[[Sequence[Any]], tuple[int, ...]]) -> None:
-        self._lengths = lengths
-
-    def __call__(self, *inputs: Any) -> Sequence[Any] | None:
-        try:
-            call = self[self._lengths(inputs)]
-        except (AttributeError, LookupError, TypeError):
-            return None
-        return call(*inputs)
+def by_size(calls: Mapping[tuple[int, ...], FastCall], arity: int, dims: Sequence[tuple[int, int]]) -> FastCall:
+    """Picks among the fast calls of a range, by the lengths of `dims`, each an argument and one of its dimensions."""
+    arguments, lengths = "".join(f"x{n}, " for n in range(arity)), "".join(f"x{n}.shape[{dim}], " for n, dim in dims)
+    lines = [
+        f"def call({arguments}):",
+        "    try:",
+        f"        own = calls[{lengths}]",
+        "    except (AttributeError, LookupError, TypeError):",
+        "        return None",
+        f"    return own({arguments})",
+    ]
+    exec("\n".join(lines), names := {"calls": calls})
+    return cast(FastCall, names.pop("call"))
 
 
 def fast_call(

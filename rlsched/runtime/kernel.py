@@ -20,7 +20,7 @@ from rlsched.files import write_versioned
 from rlsched.frontend.structure import pack, raise_faults, result_and_flags
 from rlsched.runtime import export, forks
 from rlsched.runtime.arrays import Arrays, NumpyArrays, TorchArrays, arrays_for
-from rlsched.runtime.fast_call import BySize, FastCall, fast_call
+from rlsched.runtime.fast_call import FastCall, by_size, fast_call
 from rlsched.runtime.registry import KERNELS, register
 from rlsched.runtime.signature import Signature
 from rlsched.runtime.weights import Stamp, byte_range, stamp
@@ -82,6 +82,7 @@ class Kernel:
             self._source = modules.SourceFunction.just_traced(function, self._bound)
         self._lock = forks.lock()
         self._fast_call: FastCall = _no_fast_call
+        self._sized_calls: dict[tuple[int, ...], FastCall] = {}
         self._handle = register(self, schedule.workload.key)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -167,7 +168,7 @@ class Kernel:
         return outputs
 
     def _stamp(self, inputs: Sequence[Any]) -> dict[int, Stamp]:
-        self._stamps, self._fast_call = {}, _no_fast_call
+        self._stamps, self._sized_calls, self._fast_call = {}, {}, _no_fast_call
         # Captured NumPy arrays come from `load`, and nobody else has them.
         promised = [place for place, n in enumerate(self._watched) if n in self._promised or self._owns(n)]
         return dict(zip(self._watched, stamp([inputs[n] for n in self._watched], promised, inputs), strict=True))
@@ -194,9 +195,10 @@ class Kernel:
                 if not sizes:
                     self._fast_call = call
                     return
-                if not isinstance(self._fast_call, BySize) or len(self._fast_call) >= _MOST_SHAPES:
-                    self._fast_call = BySize(self._signature.lengths)
-                self._fast_call[self._signature.lengths(dense)] = call
+                if self._fast_call is _no_fast_call or len(self._sized_calls) >= _MOST_SHAPES:
+                    self._sized_calls = {}
+                    self._fast_call = by_size(self._sized_calls, self._arity, self._signature.dims)
+                self._sized_calls[self._signature.lengths(dense)] = call
 
     def _first_call(self, example: Any, sizes: tuple[int, ...]) -> tuple[Arrays, Arrays]:
         """How the arguments are handled, and how the captured tensors are."""
@@ -230,7 +232,7 @@ class Kernel:
         Call it after a write to memory that was named in `constants=` and is not torch's own, such as a NumPy array.
         """
         with self._lock:
-            self._stamps, self._fast_call = {}, _no_fast_call
+            self._stamps, self._sized_calls, self._fast_call = {}, {}, _no_fast_call
 
     def _fetch_written(self) -> None:
         """A loaded kernel writes into its copies of the captured arrays on the GPU."""

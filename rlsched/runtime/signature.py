@@ -22,10 +22,11 @@ class Signature:
         if not found.keys() >= set(workload.symbols):
             raise Error("a size varies that no input has; give it to a dimension of an input")
         self._sources = [(symbol, *found[symbol]) for symbol in workload.symbols]
+        self.dims = [(position, dim) for _, position, dim, _, _ in self._sources]
 
     def lengths(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         """Of the dimensions that the symbols are read from, unchecked. They may be torch's symbolic ones."""
-        return tuple([inputs[position].shape[dim] for _, position, dim, _, _ in self._sources])
+        return tuple([inputs[position].shape[dim] for position, dim in self.dims])
 
     def sizes(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         """The symbols' values. Raises if one is outside its range."""

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from rlsched.ir.ranges import stage_at
 from rlsched.ir.sizes import Sizes, length_of, value_at
-from rlsched.schedule.state import Dataflow, Loop, Nest, Schedule
+from rlsched.schedule.state import PARALLEL, SERIAL, Dataflow, Loop, Nest, Schedule
 from rlsched.schedule.tile import tile_cuts
+from rlsched.targets.threads import WORTH_THREADS
 
 
 def trips(nest: Nest, loop: Loop, sizes: Sizes) -> int:
@@ -29,18 +30,21 @@ def schedule_at(schedule: Schedule, sizes: Sizes) -> Schedule:
     """A schedule of the workload at those sizes, with each loop outside the register tiles cut to its trips."""
     if not sizes:
         return schedule
-    nests = {name: _nest_at(nest, tuple(sizes.items())) for name, nest in schedule.nests.items()}
+    is_small = sum(stage.points_at(sizes) for stage in schedule.workload.stages) < WORTH_THREADS
+    nests = {name: _nest_at(nest, tuple(sizes.items()), is_small) for name, nest in schedule.nests.items()}
     flow = Dataflow(tuple(stage_at(stage, sizes) for stage in schedule.flow.stages))
     return Schedule(schedule.workload.at(sizes), flow, nests, schedule.notes, schedule.trace)
 
 
 @functools.lru_cache(maxsize=4096)
-def _nest_at(nest: Nest, pairs: tuple[tuple, ...]) -> Nest:
+def _nest_at(nest: Nest, pairs: tuple[tuple, ...], is_small: bool) -> Nest:
+    """A call that `is_small` runs on one thread."""
     sizes: Mapping = dict(pairs)
     stage, tile = stage_at(nest.stage, sizes), tile_cuts(nest)[1]
 
     def cut(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
-        return tuple(loop._replace(extent=trips(nest, loop, sizes)) for loop in loops)
+        kinds = {PARALLEL: SERIAL} if is_small else {}
+        return tuple(own._replace(extent=trips(nest, own, sizes), kind=kinds.get(own.kind, own.kind)) for own in loops)
 
     triples = zip(nest.sizes, nest.stage.axes, stage.axes, strict=True)
     return nest._replace(

@@ -36,10 +36,13 @@ def mark_for_cpu(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | 
     if nest.host is None and target.threads > 1 and "parallel" not in dict(schedule.notes):
         cap = target.threads * JOBS_PER_CORE
         options = job_counts(schedule, nest, cap)
+        # A range's small calls run on one thread anyway, so a stage that is large in the others loses nothing.
+        if schedule.workload.symbols and _points(schedule, nest) >= 4 * WORTH_THREADS:
+            options = options[1:] or options
         wanted = options[-1] if schedule.workload.largest_timed.points >= WORTH_THREADS else 1
         if stage not in schedule.constant_stages():
             describe = functools.partial(_jobs, schedule, nest, target)
-            wanted = choose(Topic.PARALLEL, stage, "parallel", options, wanted, 1, describe)
+            wanted = choose(Topic.PARALLEL, stage, "parallel", options, wanted, options[0], describe)
         schedule = share_out(schedule, nest, wanted)
     is_open = nest.stage.reducer and "unroll" not in dict(schedule.notes) and stage not in schedule.constant_stages()
     return Then(schedule, _unroll_and_prefetch) if is_open else schedule
@@ -54,13 +57,17 @@ def job_counts(schedule: Schedule, nest: Nest, cap: int) -> list[int]:
     return counts
 
 
+def _points(schedule: Schedule, nest: Nest) -> int:
+    """With those of the stages inside it, at the largest timed size."""
+    return sum([member.stage.points_at(schedule.workload.samples[-1].sizes) for member in schedule.family(nest)])
+
+
 def _jobs(schedule: Schedule, nest: Nest, target: CpuTarget, wanted: int) -> tuple[Jobs]:
     count = 1
     for _, trips in parallel_trips(schedule, nest):
         count *= trips if count < wanted else 1
-    points = sum([member.stage.points_at(schedule.workload.samples[-1].sizes) for member in schedule.family(nest)])
     others = any(loop.kind is PARALLEL for root in schedule.roots() for loop in root.loops)
-    return (facts.jobs(count, points, target, 1, others),)
+    return (facts.jobs(count, _points(schedule, nest), target, 1, others),)
 
 
 def _unroll_and_prefetch(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
