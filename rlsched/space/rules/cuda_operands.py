@@ -168,7 +168,7 @@ def stage_operands(
     # The copies go before the work, after it, or after it while it runs on.
     can_overlap = product.core.is_asynchronous and depth > 2 and not isinstance(descriptor(schedule, nest, 0), str)
     orders = range(2 + can_overlap)
-    default = 2 if can_overlap and depth > 3 else int(product.core.is_asynchronous or depth > 2)
+    default = int(product.core.is_asynchronous or depth > 2)
     overlap = choose(Topic.ORDER, stage, "overlap", orders, default, 0, functools.partial(_describe_order, depth))
     for key in ("fetch_last", "overlap")[:overlap]:
         schedule = annotate(schedule, stage, loop, key, 1)
