@@ -24,6 +24,7 @@ from rlsched.lower.program import Allocate, Store, walk
 from rlsched.schedule import replay
 from rlsched.schedule.trace import PRIMITIVES
 from rlsched.space import Space
+from rlsched.space.free import offers
 from rlsched.space.postprocs import postprocess
 from rlsched.space.postprocs.verify import scratch_bytes
 from rlsched.workloads.specs import parse_spec
@@ -219,8 +220,19 @@ def test_turning_pages_is_free_until_all_have_been_seen():
 def test_free_mode_offers_every_primitive(target):
     moves = make(["linear_relu:m=20,n=50,k=4,dtype=bfloat16"], target, mode="free").unwrapped._state.moves()
     offered = {move.subject.step[0] for move in moves[1:] if move.is_legal}
-    # A GPU's annotations belong to loops that hold other stages, and tensorize waits for a register tile.
-    assert set(PRIMITIVES) - offered <= {"tensorize", *(["bind"] if target == "cpu" else ["parallel", "annotate"])}
+    # A GPU's annotations belong to loops that hold other stages. tensorize and swizzle wait for their tiles.
+    absent = ["bind"] if target == "cpu" else ["parallel", "annotate"]
+    assert set(PRIMITIVES) - offered <= {"tensorize", "swizzle", *absent}
+
+
+def test_free_mode_offers_to_swizzle_a_shared_tile():
+    spec = "linear:m=1024,n=1024,k=1024,dtype=bfloat16"
+    workload, trace = parse_spec(spec), rlsched.tune(spec, target="cuda:sm_90", trials=0).schedule.trace
+    at = [step[0] for step in trace].index("swizzle")
+    before, after = (replay(workload, trace[:end]) for end in (at, at + 1))
+    target = targets.resolve("cuda:sm_90")
+    assert trace[at] in [offer.step for offer in offers(before, target)]
+    assert trace[at] not in [offer.step for offer in offers(after, target)]
 
 
 @pytest.mark.parametrize("spec", SPECS[1:4])
