@@ -227,10 +227,10 @@ def test_matmul_suite_mixes_operators_and_kinds_of_size():
     assert sum(side > 16 and all(side % d for d in range(2, math.isqrt(side) + 1)) for side in sides) > 30
 
 
-@pytest.mark.parametrize(("name", "kind"), [("all", "cpu"), ("gpu", "cuda")])
-def test_a_broad_suite_has_every_operator_and_nothing_like_what_is_reported(name, kind):
+@pytest.mark.parametrize(("name", "kind", "counts"), [("all", "cpu", (800, 12)), ("gpu", "cuda", (1200, 16))])
+def test_a_broad_suite_has_every_operator_and_nothing_like_what_is_reported(name, kind, counts):
     (train, held_out), test = suite(name), unseen(kind)
-    assert (len(train), len(held_out), len(test)) == (800, 12, 36)
+    assert (len(train), len(held_out), len(test)) == (*counts, 36)
     assert {spec.partition(":")[0] for spec in train} == set(OPERATORS) - {"linear_relu"}
     drawn = {sizes_of(spec) for spec in train + held_out + test}
     assert len(drawn) > 800 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
