@@ -73,6 +73,7 @@ def test_a_runs_dataset_has_its_timings(run):
     assert next(rlsched.dataset()).seconds > 0
 
 
+@pytest.mark.slow
 def test_the_same_records_seed_and_updates_give_the_same_weights(run, tmp_path):
     def learned(name, seed, rounds=1):
         folder = shutil.copytree(run.folder, tmp_path / name)
@@ -282,6 +283,7 @@ def test_fine_tuning_starts_from_the_given_weights_and_reports_against_them(run,
         rlsched.train(run.folder, start_from=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_every_method_is_evaluated_and_a_rerun_only_reports(run, tmp_path, capsys):
     def evaluate(*more):
         sizes = ["--trials", "2", "--seeds", "1", "--long-trials", "4", "--target", "cpu", "--out", str(tmp_path / "e")]
