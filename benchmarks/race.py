@@ -60,7 +60,8 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
     workload = kernel.schedule.workload
     inputs = [torch.randn(buffer.shape).to(getattr(torch, buffer.dtype)) for buffer in workload.inputs]
     calls, tuning = {"rlsched": functools.partial(kernel, *inputs)}, {"rlsched": kernel.report["tune_seconds"]}
-    if found := eager(spec.removesuffix(f",dtype={options.dtype}"), inputs):
+    # Peers get copies. A weight that a peer keeps a view of cannot be watched, and would be compared at each call.
+    if found := eager(spec.removesuffix(f",dtype={options.dtype}"), [x.clone() for x in inputs]):
         function, operands = found
         others, seconds = peers_of(name, function, operands, tuple(workload.constants), options)
         calls, tuning = calls | others, tuning | seconds

@@ -1,8 +1,9 @@
 """Search strategies, which say what to measure next, and the loop that measures it."""
 
+import collections
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,6 +51,10 @@ def _root(guide: Guide, start: State) -> Node:
     return Node(State.of(start.space, guide.is_free), guide.logits)
 
 
+def likeliest(guide: Guide, start: State) -> Candidate:
+    return sample(_root(guide, start), np.random.default_rng(0), 0).candidate
+
+
 class GreedySearch:
     """The guide's likeliest moves, and nothing else: no cost model and no samples."""
 
@@ -58,7 +63,7 @@ class GreedySearch:
 
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
-        candidate = sample(_root(self.guide, start), random, 0).candidate
+        candidate = likeliest(self.guide, start)
         return [] if session.known(candidate.schedule) else [candidate]
 
 
@@ -71,45 +76,81 @@ class GuidedSearch:
     def __init__(self, guide: Guide, samples: int = 48, hints: Sequence[Mapping[str, Any]] = ()) -> None:
         self.guide, self.name, self._samples, self.hints = guide, guide.name, samples, hints
         self._pool = Pool(guide)
+        self._begun: tuple[Session, Iterator[None]] | None = None
+
+    def prepare(self, start: State, session: Session, count: int, random: np.random.Generator) -> Iterator[None]:
+        """In short steps, the part of the next proposal that needs no timing of the batch that is being built."""
+        self._begun = session, self._explore(start, session, count, random.spawn(1)[0], False)
+        return self._begun[1]
 
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
         (pool := self._pool).follow(session)
-        space, root = start.space, _root(guide := pool.guide, start)
-        # The prior completes every option, so a sample costs it about the square of the decisions.
-        share = min(1, _USUAL_DECISIONS / max(1, len(space.default.decisions))) ** (2 if type(guide) is Guide else 1)
-        budget = max(2, round(min(self._samples, _SAMPLES_EACH * count) * share))
-        temperatures = np.linspace(0.6, 1.6, (max(budget // 4, 2) if session.trials else budget) - 1)
-        is_first, sampled = not pool.fresh, [sample(root, random, own).candidate for own in (0, *temperatures)]
-        pool.add(sampled)
-        if guide.lean and is_first:
-            # A learned guide can be wrong, so the prior has its say if that is likely, or if timings can show it.
-            _, uncertainty = guide.predict([analysis_of(candidate, space.target) for candidate in sampled])
-            is_asked = share > 0.25 and (count > 1 or lean_of(guide, uncertainty) > 0.5)
-            pool.add([sample(Node(start, Guide().logits), random, 0).candidate if is_asked else space.default])
-        pool.add(hinted := [space.complete(choices) for choices in self.hints])
-
-        parents = [record.choices for record in session.ranked()[:_PARENTS] if record.choices]
-        for _ in range(min(_CLIMBS, budget // 4)):
-            for choices in [*parents, *(candidate.choices for candidate in pool.pick(1))]:
-                pool.add(self._neighbours(root, choices, budget, random))
-            parents = []
+        begun, self._begun = self._begun, None
+        is_begun = begun is not None and begun[0] is session
+        steps = begun[1] if begun and is_begun else self._explore(start, session, count, random, True)
+        collections.deque(steps, 0)
+        if is_begun:
+            collections.deque(self._climb(start, self._parents(session), self._budget(start, count), random), 0)
+        pool.add(hinted := [start.space.complete(choices) for choices in self.hints])
         hinted = [candidate for candidate in hinted if candidate.schedule in pool.fresh][: count // 2]
         picked = {candidate.schedule: candidate for candidate in hinted + pool.pick(count)}
         return list(picked.values())[:count] or RandomSearch().propose(start, session, count, random)
 
+    def _share(self, start: State) -> float:
+        """The prior completes every option, so a sample costs it about the square of the decisions."""
+        share = min(1, _USUAL_DECISIONS / max(1, len(start.space.default.decisions)))
+        return share**2 if type(self._pool.guide) is Guide else share
+
+    def _budget(self, start: State, count: int) -> int:
+        return max(2, round(min(self._samples, _SAMPLES_EACH * count) * self._share(start)))
+
+    def _parents(self, session: Session) -> list[Mapping[str, Any]]:
+        return [record.choices for record in session.ranked()[:_PARENTS] if record.choices]
+
+    def _explore(
+        self, start: State, session: Session, count: int, random: np.random.Generator, is_whole: bool
+    ) -> Iterator[None]:
+        """Sample, and climb from the most promising. Unless it `is_whole`, the fastest kernels are left for later."""
+        pool, space, budget = self._pool, start.space, self._budget(start, count)
+        root, is_first, sampled = _root(guide := pool.guide, start), not pool.fresh, []
+        draws = budget if is_whole and not session.trials else max(budget // 4, 2)
+        for temperature in (0, *np.linspace(0.6, 1.6, draws - 1)):
+            sampled.append(sample(root, random, temperature).candidate)
+            yield
+        pool.add(sampled)
+        if guide.lean and is_first:
+            # A learned guide can be wrong, so the prior has its say if that is likely, or if timings can show it.
+            _, uncertainty = guide.predict([analysis_of(candidate, space.target) for candidate in sampled])
+            is_asked = self._share(start) > 0.25 and (count > 1 or lean_of(guide, uncertainty) > 0.5)
+            pool.add([likeliest(Guide(), start) if is_asked else space.default])
+        pool.add(space.complete(choices) for choices in self.hints)
+        parents = self._parents(session) if is_whole else []
+        for _ in range(min(_CLIMBS, budget // 4)):
+            yield from self._climb(start, [*parents, *(own.choices for own in pool.pick(1))], budget, random)
+            parents = []
+
+    def _climb(
+        self, start: State, parents: Sequence[Mapping[str, Any]], most: int, random: np.random.Generator
+    ) -> Iterator[None]:
+        root = _root(self._pool.guide, start)
+        for choices in parents if most >= 4 else ():
+            for candidate in self._neighbours(root, choices, most, random):
+                self._pool.add([candidate])
+                if not candidate.reason:
+                    analysis_of(candidate, start.space.target).table  # noqa: B018
+                yield
+
     def _neighbours(
         self, root: Node, choices: Mapping[str, Any], most: int, random: np.random.Generator
-    ) -> list[Candidate]:
+    ) -> Iterator[Candidate]:
         """Mutations, or in free mode rollouts that start part of the way to the choices."""
         if root.state.is_free:
-            return [sample(restart(root, choices, random), random).candidate for _ in range(most // 8)]
+            return (sample(restart(root, choices, random), random).candidate for _ in range(most // 8))
         space = root.state.space
         mutations = space.mutations(parent := space.complete(choices))
-        return [
-            space.vary(parent, mutations[n][1], mutations[n][2], True)
-            for n in random.permutation(len(mutations))[:most]
-        ]
+        chosen = random.permutation(len(mutations))[:most]
+        return (space.vary(parent, mutations[n][1], mutations[n][2], True) for n in chosen)
 
 
 def search(
@@ -131,7 +172,9 @@ def search(
         size = max(min(session.builder.workers, trials // 3), min(16, max(4, done // 2)), min(64, done // 4))
         size = min(size, session.builder.workers) if deadline - time.monotonic() < 2 else size
         proposed = [c for c in strategy.propose(start, session, min(left, size), random) if not c.reason][:left]
-        session.measure([(candidate.schedule, candidate.choices) for candidate in proposed], deadline, progress)
+        batch, later = [(own.schedule, own.choices) for own in proposed], min(left - len(proposed), size)
+        ahead = strategy.prepare(start, session, later, random) if later and isinstance(strategy, GuidedSearch) else ()
+        session.measure(batch, deadline, progress, ahead)
         idle = 0 if len(session.trials) > done else idle + 1
         if len(session.trials) >= _HOPELESS_AFTER and not session.ranked():
             break

@@ -28,6 +28,8 @@ class Executable(Protocol):
 
 def build(schedule: Schedule, target: Target, passes: Sequence[tuple[int, Pass]] = ()) -> Artifact:
     program = lower(schedule, target, passes)
+    if target.kind != "cpu" and len(program.versions()) > 1:
+        raise Error("only a CPU kernel can choose among schedules at run time; leave out split_range and winograd")
     return cpu.build(program, target) if isinstance(target, CpuTarget) else cuda.build(program, target)
 
 

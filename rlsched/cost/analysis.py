@@ -14,12 +14,12 @@ from rlsched.cost.features import cpu as cpu_features
 from rlsched.cost.features import cuda as cuda_features
 from rlsched.cost.memory import total_bytes
 from rlsched.schedule import Schedule
-from rlsched.schedule.varying import schedule_at
+from rlsched.schedule.varying import schedule_at, version_for
 from rlsched.space import Candidate
 from rlsched.targets import CpuTarget, Target
 
 # Trained weights depend on these features, on the facts of rlsched.space and on the observations' columns.
-FEATURES_VERSION = 4
+FEATURES_VERSION = 5
 FEATURE_NAMES = {"cpu": cpu_features.CpuFeatures._fields, "cuda": cuda_features.CudaFeatures._fields}
 _PROFILED = 32  # The first features, which tell one workload's schedules apart.
 
@@ -34,9 +34,9 @@ class Analysis:
         self.schedule, self.target = schedule, target
         self.counts: list[Any] = []
         self._repeats: list[int] = []
-        folded = schedule.folded()
         for sizes, repeats in schedule.workload.samples:
-            self._count(schedule_at(schedule, sizes), folded)
+            own, given = version_for(schedule, sizes)
+            self._count(schedule_at(own, given), own.folded())
             self._repeats += [repeats] * (len(self.counts) - len(self._repeats))
 
     def _count(self, schedule: Schedule, folded: frozenset[str]) -> None:

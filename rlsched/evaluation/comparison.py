@@ -29,7 +29,7 @@ from rlsched.measure.session import Session, setting_of
 from rlsched.schedule import Schedule, replay
 from rlsched.space import Candidate, Extensions, Space
 from rlsched.targets import Target
-from rlsched.tuning.tune import untimed
+from rlsched.tuning.found import untimed
 
 Method = Callable[[], Strategy]  # Each search gets a new one.
 _IMITATION_EPOCHS, _LONG_SHORTLIST, _RETIMED_PER_BATCH = 24, 8, 2
@@ -156,7 +156,7 @@ def _curve(
         for trials in own:
             search(strategy, start, session, trials, random)
             searched = time.monotonic()
-            kernel = session.winner()[2] if trials else untimed(strategy, start, session, random)[2]
+            kernel = session.winner()[2] if trials else untimed(strategy, start, session, random).artifact
             points.append((kernel, time.monotonic() - began))
             began += time.monotonic() - searched
     return points

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from rlsched.measure.records import home
 from rlsched.measure.session import setting_of
 from rlsched.targets import CpuTarget, Target
 
-FORMAT = "rlsched verdict"
+FORMAT, _CUT_FORMAT = "rlsched verdict", "rlsched cut"
 FORMAT_VERSION = 1
 # PyTorch has to win by this ratio, as it also cuts a stretch of kernels in two.
 _CLEAR_WIN = 1.05
@@ -49,14 +50,18 @@ class Comparison:
         return self.problem or ("PyTorch's own operators measured faster" if is_slower else "")
 
 
-def paths_of(workload: Workload, target: Target, policy: str) -> list[Path]:
-    """That for the target itself, and then on a CPU that of the latest verdict with any number of threads."""
+def paths_of(subject: Workload | Sequence[Workload], target: Target, policy: str) -> list[Path]:
+    """That for the target itself, and then on a CPU that of the latest verdict with any number of threads.
+
+    A graph is known by the workloads of its usual cut.
+    """
     alike = [target, replace(target, threads=0)] if isinstance(target, CpuTarget) else [target]
-    return [path_of(workload, setting_of(own), policy) for own in alike]
+    return [path_of(subject, setting_of(own), policy) for own in alike]
 
 
-def path_of(workload: Workload, setting: str, policy: str) -> Path:
-    key = hashlib.sha256(json.dumps([workload.key, setting, policy, torch.__version__]).encode()).hexdigest()[:24]
+def path_of(subject: Workload | Sequence[Workload], setting: str, policy: str) -> Path:
+    name = subject.key if isinstance(subject, Workload) else [own.key for own in subject]
+    key = hashlib.sha256(json.dumps([name, setting, policy, torch.__version__]).encode()).hexdigest()[:24]
     return home() / "models" / f"{key}.json"
 
 
@@ -71,9 +76,25 @@ def read(path: Path) -> Comparison | None:
     return comparison if is_sound and isinstance(comparison.problem, str) else None
 
 
+def read_cut(path: Path, trials: int) -> dict[str, str] | None:
+    """The choices that a graph took, unless they were made with fewer trials or cannot be read."""
+    try:
+        data = read_versioned(path, _CUT_FORMAT, FORMAT_VERSION)
+        return {str(key): str(option) for key, option in data["taken"].items()} if data["trials"] >= trials else None
+    except (Error, AttributeError, LookupError, TypeError):
+        return None
+
+
 def write(path: Path, comparison: Comparison) -> None:
+    _write(path, FORMAT, {"verdict": asdict(comparison)})
+
+
+def write_cut(path: Path, taken: Mapping[str, str], trials: int) -> None:
+    _write(path, _CUT_FORMAT, {"taken": dict(taken), "trials": trials})
+
+
+def _write(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
     """If the home is read-only or full, nothing is stored."""
-    data = {"format": FORMAT, "version": FORMAT_VERSION, "verdict": asdict(comparison)}
     with contextlib.suppress(Error, OSError):
         path.parent.mkdir(exist_ok=True)
-        write_whole(path, json.dumps(data).encode())
+        write_whole(path, json.dumps({"format": kind, "version": FORMAT_VERSION, **fields}).encode())

@@ -14,15 +14,14 @@ from rlsched.frontend import internals
 from rlsched.frontend.precision import full_precision
 from rlsched.frontend.tape import Tape, tensor_leaves
 from rlsched.graph.check import FirstCall
-from rlsched.graph.fusion import Group, fuse
+from rlsched.graph.choosing import Choosing
+from rlsched.graph.cuts import Cuts
+from rlsched.graph.fusion import Group
 from rlsched.graph.graphs import Graph
-from rlsched.graph.kernels import choose
-from rlsched.graph.layouts import arrange
-from rlsched.graph.marking import UNSUPPORTED_DTYPE, mark
+from rlsched.graph.marking import UNSUPPORTED_DTYPE
 from rlsched.graph.plan import Plan
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.graph.report import LOST_TO_PYTORCH, Report, Summary
-from rlsched.graph.translation import Translations
 from rlsched.graph.variation import Call, Domain
 from rlsched.ir.sizes import Undecided
 from rlsched.targets import Target
@@ -84,7 +83,8 @@ class Compilation:
     def _trace(self, domain: Domain, tape: Tape | str) -> None:
         self.domain, self.outcome = domain, refused(tape) if isinstance(tape, str) else None
         self._tape = Tape() if isinstance(tape, str) else tape
-        self.groups, self.is_checked = cut(self._tape, self._target), bool(self.outcome)
+        self._cuts, self.is_checked = Cuts(self._tape, self._target), bool(self.outcome)
+        self.groups = self._cuts.usual.groups
 
     @property
     def left(self) -> float:
@@ -96,9 +96,9 @@ class Compilation:
     def plan(self, arguments: Sequence[Any], options: Options, trials: int, report: Report) -> None:
         if self.outcome:
             return
-        tape, groups, target = self._tape, self.groups, self._target
+        tape, target = self._tape, self._target
 
-        def constants() -> Tensors:
+        def constants(groups: Sequence[Group]) -> Tensors:
             inputs = [*arguments, *tape.captured]
             given = {value: inputs[n] for n, value in tape.inputs.items() if value.is_constant}
             with torch.no_grad(), internals.without_autocast():
@@ -109,13 +109,14 @@ class Compilation:
         if left <= 0 and self.domain.symbols:  # This plan takes the place of one that had kernels.
             trials, seconds, left = 0, None, math.inf
         policy = None if options.policy is None else os.fspath(options.policy)
-        entries = choose(groups, constants, target, trials, seconds, left, policy)
-        report.measured += sum(entry.measured for entry in entries)
-        summary = Summary.of(tape, groups, entries)
+        choosing = Choosing(self._cuts, constants, target, trials, seconds, left, policy)
+        cut, entries = choosing.best()
+        report.measured += choosing.measured
+        summary, groups = Summary.of(cut, entries), cut.groups
         dtypes = [group.reason for group in groups if group.reason and group.reason.startswith(UNSUPPORTED_DTYPE)]
         warning = ("some operators", f"{dtypes[0]}; convert the model with float()") if dtypes else None
         if kernels := {g: e.artifact for e in entries if e.artifact and not e.comparison.reason for g in e.groups}:
-            self.outcome = Outcome(summary, Plan(tape, groups, kernels, target, options.freeze), None, warning)
+            self.outcome = Outcome(summary, Plan(cut.tape, groups, kernels, target, options.freeze), None, warning)
         else:
             reason = warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL
             self.outcome = Outcome(summary, None, reason, warning)
@@ -155,9 +156,3 @@ def target_of(name: str, arguments: Sequence[Any]) -> Target:
     target = target_for(name, on_gpu[:1] or [torch.empty(0, device="cpu")])
     backends.require_device(target)
     return target
-
-
-def cut(tape: Tape, target: Target) -> list[Group]:
-    mark(tape, torch.device(str(target) if target.kind == "cuda" else "cpu"), translations := Translations())
-    arrange(tape, channels_last=target.kind == "cpu")
-    return fuse(tape, translations)

@@ -15,12 +15,16 @@ _HEAVY = (Kind.PRODUCT, Kind.CONVOLUTION)
 
 @dataclass(eq=False)
 class Group:
-    """It has a translation, or the reason why not. `outputs` are the results that are needed outside it."""
+    """It has a translation, or the reason why not. `outputs` are the results that are needed outside it.
+
+    If it `needs_kernel`, its values have a layout that PyTorch cannot take.
+    """
 
     ops: list[Op]
     outputs: list[Ref]
     translation: Translation | None = None
     reason: str | None = None
+    needs_kernel: bool = False
 
     @property
     def reads(self) -> list[Value]:

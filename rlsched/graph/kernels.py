@@ -32,9 +32,11 @@ from rlsched.schedule import Schedule, annotate, replay
 from rlsched.space.postprocs.annotations import apply_parallel
 from rlsched.space.rules.cpu_marking import JOBS_PER_CORE
 from rlsched.targets import Target
+from rlsched.tuning.found import Found, join, untimed
+from rlsched.tuning.pieces import pieces_of
 from rlsched.tuning.progress import progress_bar
 from rlsched.tuning.reuse import finder_of, hints_for
-from rlsched.tuning.tune import load_guide, untimed
+from rlsched.tuning.tune import load_guide
 
 # A model has many workloads, so each draws fewer schedules from the policy than `tune` does.
 _SAMPLES, _UNTIMED_SAMPLES = 24, 4
@@ -131,34 +133,39 @@ def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: flo
     finder = finder_of(GuidedSearch(guide))
     with contextlib.ExitStack() as stack:
         records = stack.enter_context(contextlib.closing(Records(optional=True)))
-        bar, tasks = stack.enter_context(progress_bar()), []
+        bar, tasks = stack.enter_context(progress_bar()), dict[Entry, list[Task]]()
+
+        def session_of(workload: Workload) -> Session:
+            return stack.enter_context(contextlib.closing(Session(workload, target, records, finder=finder)))
+
         for entry in entries:
-            session = stack.enter_context(contextlib.closing(Session(entry.workload, target, records, finder=finder)))
-            strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
-            start, random = State.start(entry.workload, target), np.random.default_rng(len(session.trials))
-            tasks.append(Task(session, len(entry.groups), strategy, start, random))
-        tasks[0].session.warm_up(max(1, trials))
-        line = bar.add_task(f"tuning {len(tasks)} workloads", total=len(tasks) * (trials + 1))
+            for session in map(session_of, pieces_of(entry.workload, target)):
+                strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
+                start, random = State.start(session.workload, target), np.random.default_rng(len(session.trials))
+                tasks.setdefault(entry, []).append(Task(session, len(entry.groups), strategy, start, random))
+        every = [task for own in tasks.values() for task in own]
+        every[0].session.warm_up(max(1, trials))
+        line = bar.add_task(f"tuning {len(entries)} workloads", total=len(every) * trials + len(entries))
         if trials:
-            schedule(tasks, trials, deadline, lambda: bar.advance(line))
-        for entry, task in sorted(
-            zip(entries, tasks, strict=True), key=lambda e: -e[1].count * e[0].workload.largest_timed.points
-        ):
+            schedule(every, trials, deadline, lambda: bar.advance(line))
+        for entry in sorted(entries, key=lambda own: -len(own.groups) * own.workload.largest_timed.points):
             try:
-                winner, entry.artifact = _winner(task, trials, deadline)
-                entry.comparison.trace, entry.comparison.digest = list(winner.trace), entry.artifact.digest
+                pieces = [_winner(task, trials, deadline) for task in tasks[entry]]
+                winner = join(session_of(entry.workload), pieces, False, deadline) if pieces[1:] else pieces[0]
+                entry.artifact = winner.artifact
+                entry.comparison.trace, entry.comparison.digest = list(winner.schedule.trace), winner.artifact.digest
             except Error as error:
                 entry.comparison.problem = _NO_TIME if time.monotonic() > deadline else str(error)
-            entry.measured = task.session.measured
+            entry.measured = sum(task.session.measured for task in tasks[entry])
             bar.advance(line)
 
 
-def _winner(task: Task, trials: int, deadline: float) -> tuple[Schedule, Artifact]:
+def _winner(task: Task, trials: int, deadline: float) -> Found:
     is_late = time.monotonic() > deadline
     if is_late and not task.session.best():
         raise Error(_NO_TIME)
     if trials and not is_late and math.isfinite(task.expected_gain):
-        return task.session.winner(deadline=deadline)[1:]
+        return Found.of(task.session, deadline)
     if trials and not task.session.ranked() and task.session.trials:
         raise task.session.no_kernel()
-    return untimed(task.strategy, task.start, task.session, task.random, deadline)[::2]
+    return untimed(task.strategy, task.start, task.session, task.random, deadline)

@@ -1,4 +1,4 @@
-"""Layouts: on a CPU a convolution's result keeps its channels innermost, and what follows it keeps that order.
+"""Layouts: on a CPU the order of a convolution's result is a choice, and what follows it keeps that order.
 
 A value is laid out anew only if each of its readers is still a strided view of it, so no copy is ever added.
 """
@@ -13,6 +13,10 @@ import torch
 from rlsched.frontend.internals import tree_map_only
 from rlsched.frontend.tape import Kind, Op, Ref, Tape, Value, dense_strides
 from rlsched.ir.sizes import Undecided, most
+
+# From a choice's name and its options, the usual one first, to the one that is taken.
+Choose = Callable[[str, Sequence[str]], str]
+_LAST, _FIRST, _BLOCKED = "channels last", "PyTorch's order", "channels in blocks"
 
 
 class Move:
@@ -55,12 +59,16 @@ def reshaped(ref: Ref, shape: Sequence[int]) -> Ref | None:
     return moved and replace(moved, offset=ref.offset)
 
 
-def _replace_refs(op: Op, change: Callable[[Ref], Ref | None]) -> None:
+def replace_refs(op: Op, change: Callable[[Ref], Ref | None]) -> None:
     op.set_arguments(*tree_map_only(Ref, change, (op.args, op.kwargs)))
 
 
-def arrange(tape: Tape, channels_last: bool) -> None:
-    """Choose each result's strides, and restate every op in terms of them."""
+def arrange(tape: Tape, choose: Choose | None, block: int) -> dict[Value, int]:
+    """Choose each result's strides, and restate every op in terms of them. With no `choose`, convolutions keep theirs.
+
+    Returns the values whose channels are to be in blocks of `block`, with the number of their channels.
+    """
+    blocked: dict[Value, int] = {}
     readers: dict[Value, list[Ref]] = defaultdict(list)
     for op in tape.ops:
         for ref in op.reads:
@@ -68,7 +76,7 @@ def arrange(tape: Tape, channels_last: bool) -> None:
     moves: dict[Value, Move] = {}
     made: dict[Value, tuple[int, Ref]] = {}
     for position, op in enumerate(tape.ops):
-        _replace_refs(op, lambda ref: moves[ref.value](ref) if ref.value in moves else ref)
+        replace_refs(op, lambda ref: moves[ref.value](ref) if ref.value in moves else ref)
         if op.reason:
             continue
         # The largest operand leads, and among equals the latest, which the op is likeliest to be fused with.
@@ -76,21 +84,35 @@ def arrange(tape: Tape, channels_last: bool) -> None:
             op.reads, key=lambda r: (min(most(r.size), most(r.value.size)), made.get(r.value, [-1])[0]), default=None
         )
         for n, out in [(n, ref) for n, ref in enumerate(op.outputs) if ref]:
-            strides = dense_strides(out.shape, _order(op, out, lead, channels_last))
+            layout = _layout(op, out, choose, block)
+            strides = dense_strides(out.shape, order := _order(op, out, lead, layout != _FIRST))
             move, value = Move(out.shape, out.strides, strides), out.value
             if not (value.is_pinned or value.escapes) and all(map(move, readers[value])):
                 moves[value], op.outputs[n] = move, replace(out, strides=strides)
+                follows = op.kind is not Kind.CONVOLUTION and lead and blocked.get(lead.value) in out.shape[1:2]
+                if layout == _BLOCKED or (follows and len(order) > 2 and order[-1] == 1 and not out.varies):
+                    blocked[value] = out.shape[1]
         if op.kind is Kind.POINTWISE and lead:
             _align(op, made[lead.value][1] if lead.value in made else None)
         elif op.name in ("linear", "matmul", "conv1d", "conv2d", "conv3d") and "out" not in op.kwargs:
             _flatten(op)
         made |= {out.value: (position, out) for out in op.results}
+    return blocked
+
+
+def _layout(op: Op, out: Ref, choose: Choose | None, block: int) -> str:
+    """The images of one size share a choice, since a network adds them to one another."""
+    is_batch = op.kind is Kind.CONVOLUTION and len(out.shape) == len(op.args[1].shape)
+    if not (choose and is_batch) or out.value.is_pinned or out.value.escapes:
+        return _FIRST
+    has_blocks = not out.varies and out.shape[1] % block == 0 and out.shape[1] > block and out.size > out.shape[1]
+    return choose(f"images of {' by '.join(map(str, out.shape[2:]))}", (_LAST, _FIRST, _BLOCKED)[: 2 + has_blocks])
 
 
 def _order(op: Op, out: Ref, lead: Ref | None, channels_last: bool) -> Sequence[int]:
     rank = len(out.shape)
     if op.kind is Kind.CONVOLUTION:
-        return [0, *range(2, rank), 1] if channels_last and rank == len(op.args[1].shape) else out.order
+        return [0, *range(2, rank), 1] if channels_last else out.order
     follows = (
         op.kind is not Kind.PRODUCT and lead and len(lead.shape) == rank and most(lead.size) <= most(lead.value.size)
     )
@@ -110,7 +132,7 @@ def _align(op: Op, source: Ref | None) -> None:
             break
     else:
         return
-    _replace_refs(op, lambda ref: views.get(ref, ref))
+    replace_refs(op, lambda ref: views.get(ref, ref))
     op.outputs[0] = Ref(out.value, shape, dense_strides(shape))
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.table import Column, Table
 
-from rlsched.frontend.tape import Tape, Value
+from rlsched.frontend.tape import Value
+from rlsched.graph.cuts import Cut
 from rlsched.graph.fusion import Group
 from rlsched.graph.kernels import Entry
 from rlsched.tuning.progress import duration
@@ -46,9 +47,11 @@ class Summary:
     left: Sequence[tuple[str, str]]
     rows: Sequence[Row] = ()
     uses: Mapping[int, str] = field(default_factory=dict)
+    choices: Sequence[str] = ()
 
     @staticmethod
-    def of(tape: Tape, groups: Sequence[Group], entries: Sequence[Entry]) -> "Summary":
+    def of(cut: Cut, entries: Sequence[Entry]) -> "Summary":
+        tape, groups = cut.tape, cut.groups
         lost = {group for entry in entries if entry.comparison.reason for group in entry.groups}
         uses: dict[Value, str] = {}
         for group in sorted(groups, key=lambda own: not own.reason and own not in lost):
@@ -65,6 +68,7 @@ class Summary:
                 for e in entries
             ],
             {position: uses[value] for position, value in tape.inputs.items() if value in uses},
+            [f"{key}: {option}" for key, option in cut.taken.items()],
         )
 
 
@@ -80,6 +84,7 @@ class Report:
     `left` counts what is not a workload, by (operator, why PyTorch runs it). `outside` names the submodules that were
     in no graph of the first call. `compared` is the bytes of weights that cannot be watched, and are read at each call.
     `measured` is the kernels that this process timed for the model, and `seconds` the time that compiling took.
+    `choices` are the layouts and fusions that measured faster than the usual ones.
     """
 
     rows: list[Row] = field(default_factory=list)
@@ -90,10 +95,12 @@ class Report:
     missed: collections.Counter[str] = field(default_factory=collections.Counter)
     outside: list[str] = field(default_factory=list)
     compared: int = 0
+    choices: list[str] = field(default_factory=list)
 
     def _add(self, summary: Summary) -> None:
         self.rows = sorted([*self.rows, *summary.rows], key=lambda row: -row.calls * (row.before or 0))
         self.left.update(summary.left)
+        self.choices += summary.choices
 
     def to_json(self) -> dict[str, Any]:
         left = [{"operator": name, "reason": why, "count": count} for (name, why), count in self.left.most_common()]
@@ -113,6 +120,7 @@ class Report:
         if not (self.served or self.missed):
             return _NEVER_CALLED
         lines = self._table() if self.rows else []
+        lines += [f"chosen for the {choice}" for choice in self.choices]
         lines += [f"left to PyTorch: {count} x {name}, as {why}" for (name, why), count in self.left.most_common()]
         lines += [f"in no graph, so unused or run by PyTorch: {', '.join(self.outside)}"] * bool(self.outside)
         if self.compared:

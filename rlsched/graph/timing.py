@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -42,6 +42,9 @@ class _Middling(dict[Symbol, int]):
         return True
 
 
+Way = Callable[[], None]
+
+
 def time_beside_pytorch(
     kernels: Mapping[Group, Artifact], constants: Tensors, target: Target
 ) -> dict[Group, tuple[float, float]]:
@@ -49,7 +52,35 @@ def time_beside_pytorch(
 
     A group is left out if PyTorch refuses those as indices or divisors, or on a GPU, where that is fatal, if it might.
     """
-    on_gpu, loaded = target.kind == "cuda", {own: backends.load(own, target) for own in set(kernels.values())}
+    on_gpu = target.kind == "cuda"
+    with torch.no_grad(), without_autocast(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
+        ways = _ways({g: own for g, own in kernels.items() if not (on_gpu and g.flags)}, constants, target)
+        ways = {group: pair for group, pair in ways.items() if not (group.flags or group.symbols) or _succeeds(pair[0])}
+        timers = [_pytorch_seconds, _gpu_seconds] if on_gpu else [_cpu_timer()] * 2
+        times = _medians([(timers[side], pair[side]) for side in (0, 1) for pair in ways.values()], target)
+    return dict(zip(ways, zip(times[: len(ways)], times[len(ways) :], strict=True), strict=True))
+
+
+def time_kernels(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, float]:
+    """Each group's seconds as a kernel on a CPU."""
+    ways, timer = _ways(kernels, constants, target), _cpu_timer()
+    return dict(zip(ways, _medians([(timer, pair[1]) for pair in ways.values()], target, 3 * _ROUNDS), strict=True))
+
+
+def _cpu_timer() -> Callable[[Way], float]:
+    """A stalled sample is not taken again at once, as its caches would then be warm."""
+    return stalls.Stopwatch(patience=0).sample
+
+
+def _medians(turns: Sequence[tuple[Callable[[Way], float], Way]], target: Target, count: int = _ROUNDS) -> list[float]:
+    with exclusive_use(target):
+        rounds = [[timer(way) for timer, way in turns] for _ in range(1 + count)][1:]
+    return list(map(stalls.median, zip(*rounds, strict=True)))
+
+
+def _ways(kernels: Mapping[Group, Artifact], constants: Tensors, target: Target) -> dict[Group, tuple[Way, Way]]:
+    """For each group, a call of PyTorch's ops and one of its kernel."""
+    loaded = {own: backends.load(own, target) for own in set(kernels.values())}
 
     @functools.cache
     def stand_in(size: int, dtype: torch.dtype, device: torch.device, number: int, has_indices: bool) -> torch.Tensor:
@@ -59,7 +90,7 @@ def time_beside_pytorch(
 
     def both_ways(group: Group) -> tuple[Callable[[], None], Callable[[], None]]:
         values: list[Value] = [*group.reads, *(ref.value for ref in group.outputs), *group.flags.values()]
-        sizes = _Middling(group)
+        sizes, reads = _Middling(group), group.reads
         tensors = {
             v: constants[v]
             if v.is_constant
@@ -69,19 +100,16 @@ def time_beside_pytorch(
         addresses = [address(tensors[value]) + start * value.dtype.itemsize for value, start in group.arguments]
         addresses += map(sizes.__getitem__, group.symbols)
         (executable := copy.copy(loaded[kernels[group]])).setup(addresses)
-        reads = {value: tensors[value] for value in group.reads}
-        return lambda: run_ops(group.ops, dict(reads), group.outputs, sizes), lambda: executable.run(addresses)
 
-    with torch.no_grad(), without_autocast(), torch_stream(str(target)) if on_gpu else contextlib.nullcontext():
-        ways = {group: both_ways(group) for group in kernels if not (on_gpu and group.flags)}
-        ways = {group: pair for group, pair in ways.items() if not (group.flags or group.symbols) or _succeeds(pair[0])}
-        pairs = list(ways.values())
-        with exclusive_use(target):
-            # A stalled sample is not taken again at once, as its caches would then be warm.
-            timed = [_pytorch_seconds, _gpu_seconds] if on_gpu else [stalls.Stopwatch(patience=0).sample] * 2
-            rounds = [[[timed[side](pair[side]) for pair in pairs] for side in (0, 1)] for _ in range(1 + _ROUNDS)][1:]
-    before, after = ([*map(stalls.median, zip(*side, strict=True))] for side in zip(*rounds, strict=True))
-    return dict(zip(ways, zip(before, after, strict=True), strict=True))
+        def in_pytorch() -> None:
+            run_ops(group.ops, {value: tensors[value] for value in reads}, group.outputs, sizes)
+
+        def as_kernel(_: Tensors = tensors) -> None:  # It keeps the memory behind the addresses alive.
+            executable.run(addresses)
+
+        return in_pytorch, as_kernel
+
+    return {group: both_ways(group) for group in kernels}
 
 
 def _succeeds(run: Callable[[], None]) -> bool:

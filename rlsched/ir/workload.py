@@ -70,6 +70,12 @@ class Workload:
         stages = tuple(ranges.stage_at(stage, sizes) for stage in self.stages)
         return replace(self, inputs=inputs, stages=stages, outputs=outputs)
 
+    def narrowed(self, symbol: Symbol, lo: int, hi: int) -> Workload:
+        """With a part of one symbol's range."""
+        old, new = (json.dumps(["size", symbol.number, *ends]) for ends in ((symbol.lo, symbol.hi), (lo, hi)))
+        data = json.loads(json.dumps({**self.to_json(), "name": ""}).replace(old, new))
+        return Workload.from_json({**data, "name": f"{self.name} for {symbol.name}={lo}..{hi}"})
+
     @cached_property
     def largest_timed(self) -> Workload:
         return self.at(self.samples[-1].sizes)

@@ -34,7 +34,9 @@ LAST_PHASE = 3
 @without_collection()
 def lower(schedule: Schedule, target: Target, passes: Sequence[tuple[int, Pass]] = ()) -> Program:
     *_, (_, program) = steps(schedule, target, passes)
-    return program
+    fallback = lower(schedule.fallback(), target, passes) if schedule.rewritten.flags else None
+    smaller = lower(schedule.smaller, target, passes) if schedule.smaller else None
+    return program._replace(fallback=fallback, smaller=smaller)
 
 
 def checked_passes(passes: Iterable[tuple[int, Pass]]) -> tuple[tuple[int, Pass], ...]:

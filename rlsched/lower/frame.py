@@ -8,7 +8,7 @@ from rlsched.ir.expr import ZERO, Expr, Var, affine, call, const
 from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import Stage
 from rlsched.lower.guards import pending
-from rlsched.schedule.bounds import inner_loops, reach, spans
+from rlsched.schedule.bounds import inner_loops, quotient_of, reach, span_of, spans
 from rlsched.schedule.state import PARALLEL, SERIAL, VECTOR, Dataflow, Loop, Nest
 from rlsched.schedule.tile import MAX_CHAIN, MAX_OUTER_CHAIN, group_cut, tile_cuts, vector_width
 
@@ -64,6 +64,7 @@ class Frame:
         for axis in stage.axes:
             self._guards[False] += [self.axes[axis] >= 0, self.axes[axis] < length_of(axis)]
         self.spatial_guards, self.reduce_guards = pending(self._guards[False]), pending(self._guards[True])
+        self.hints: tuple[Expr, ...] = ()  # guards that the outer loops may use to skip work, and the tile ignores
 
     def _trips(self, loop: Loop) -> Expr:
         if (limit := self._limits.get(loop.axis)) is not None:
@@ -132,8 +133,11 @@ class Frame:
         start, span = self._indices(self.nest.loops, inner, wrap=True), spans(self.nest, inner)
         corner = []
         for factors, lo, _ in reach(flow, child, self.nest.stage):
-            parts = [(start[axis] + self._corner.get(axis, ZERO), factor) for axis, factor in factors]
-            corner.append(affine(parts, lo + sum(f * (span.get(axis, 1) - 1) for axis, f in factors if f < 0)))
+            quotients = [(*quotient_of(name), factor) for name, factor in factors]
+            starts = [(start[axis] + self._corner.get(axis, ZERO), divisor, f) for axis, divisor, f in quotients]
+            parts = [(index // divisor if divisor > 1 else index, factor) for index, divisor, factor in starts]
+            back = sum(f * (span_of(name, self.nest, inner, span) - 1) for name, f in factors if f < 0)
+            corner.append(affine(parts, lo + back))
         return corner
 
 

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from rlsched.ir.expr import TRUE, Call, Expr, Var, affine, all_of, call, const, terms_of
-from rlsched.lower.program import Body, when
+from rlsched.ir.rewrite import substituter
+from rlsched.lower.program import Body, For, map_expressions, when
 
 Guards = tuple[Expr, ...]
 
@@ -43,6 +44,30 @@ def shorten(var: Var, guards: Guards, known: frozenset[Var]) -> tuple[Expr, Guar
                     continue
         remaining.append(guard)
     return extent, tuple(remaining)
+
+
+def peeled(loop: For, guards: Guards, known: frozenset[Var], build: Callable[[Guards], Body]) -> Body:
+    """Where a loop's end is known only at run time, run its full tiles in one loop with no test, and then the rest."""
+    var, full, longest, kept = loop.var, loop.extent, 0, list[Expr]()
+    for guard in guards:
+        outer, inner, limit = parts_of(guard, known)
+        step = dict(terms_of(inner)[0]).get(var, 0)
+        if step > 0 and var not in (rest := inner - var * step).vars and _is_open(outer):
+            full = call("min", full, (limit - rest.hi + step - 1 - outer) // step)
+            longest = max(longest, (rest.hi - rest.lo) // step + 1)
+        else:
+            kept.append(guard)
+    if not longest:
+        return (loop._replace(body=build(guards)),)
+    full, late = call("max", full, 0), Var(f"{var.name}.late", min(var.extent, longest))
+    edge = map_expressions(build(guards), substituter({var: full + late}))
+    left = call("min", loop.extent - full, late.extent)
+    return loop._replace(extent=full, body=build(tuple(kept))), For(late, left, loop.kind, edge)
+
+
+def _is_open(outer: Expr) -> bool:
+    """A size that varies and a diagonal both enter a guard with a negative factor. A fixed size's tail has none."""
+    return any(factor < 0 for _, factor in terms_of(outer)[0])
 
 
 def versions(guards: Guards, known: frozenset[Var], build: Callable[[Guards], Body], tails: int = 0) -> Body:

@@ -9,15 +9,17 @@ from rlsched.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var, all_of, as_expr,
 from rlsched.ir.rewrite import masked, rewrite_loads, substitute, zero_unless
 from rlsched.ir.sizes import length_of
 from rlsched.lower.frame import Frame, Step
-from rlsched.lower.guards import Guards, pending, shorten, versions
+from rlsched.lower.guards import Guards, peeled, pending, shorten, versions
+from rlsched.lower.passes import flat
 from rlsched.lower.pipeline import pipelined
 from rlsched.lower.program import Barrier, Body, For, Program, Store, allocate, when
 from rlsched.lower.reduction import Reduction
 from rlsched.lower.tensor_cores import TensorCoreReduction
 from rlsched.schedule.bounds import region_sizes
-from rlsched.schedule.state import BLOCKS, SERIAL, THREADS, VECTOR, Nest, Schedule
+from rlsched.schedule.state import BLOCKS, PARALLEL, SERIAL, THREADS, VECTOR, Nest, Schedule
 from rlsched.schedule.tensor_cores import is_zero_filled
 from rlsched.schedule.tile import pipeline_of, row_bytes, storage_of
+from rlsched.schedule.triangles import diagonal_of, needed_parts
 from rlsched.targets import Target
 from rlsched.targets.threads import WORTH_THREADS
 
@@ -41,15 +43,16 @@ def build_nests(schedule: Schedule, target: Target) -> Program:
         for name, nest in schedule.nests.items()
         if nest.is_swizzled
     )
-    return Program(
-        workload.inputs, workload.outputs, kept, temporaries, setup, main, workload.symbols, is_small, swizzled
-    )
+    has_failed = ~all_of(call("eq", Load(flat(flag), (ZERO,), TRUE), 0) for flag in schedule.rewritten.flags)
+    parts = kept, temporaries, setup, main
+    return Program(workload.inputs, workload.outputs, *parts, workload.symbols, is_small, swizzled, has_failed)
 
 
 class NestBuilder:
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule, self.target = schedule, target
         self._frames: dict[str, Frame] = {}
+        self._needed = needed_parts(schedule.flow, schedule.workload.stored) if target.kind == "cpu" else {}
         # For each intermediate: the buffer that holds its current region, and where that region begins.
         self._storage: dict[Buffer, tuple[Buffer, Sequence[Expr]]] = {
             base: (last, [ZERO] * len(last.shape)) for base, last in schedule.workload.overwritten.items()
@@ -85,7 +88,9 @@ class NestBuilder:
             guards = frame.region_guards
         else:
             is_inside = TRUE
-        if FALSE in guards:
+        hint = substitute(self._needed.get(nest.stage.name, TRUE), frame.axes)
+        frame.hints = () if hint is TRUE or hint in guards else (hint,)
+        if FALSE in (guards := guards + frame.hints):
             return ()
 
         def elementwise(guards: Guards, known: Known) -> Body:
@@ -154,7 +159,7 @@ class NestBuilder:
 
         def enter(guards: Guards) -> Body:
             if not steps:
-                return inside(guards, known)
+                return inside(tuple(guard for guard in guards if guard not in frame.hints), known)
             var, loop = steps[0]
             extent, guards = shorten(var, guards, known) if loop.kind is SERIAL else (const(var.extent), guards)
             extent = frame.trips.get(loop.name, extent)
@@ -169,12 +174,21 @@ class NestBuilder:
             if attached and (pipeline := pipeline_of(self.schedule, loop)):
                 fills = [self._attached_nest(frame, child, deeper) for child in attached]
                 return pipelined(var, extent, fills, rest(guards), pipeline, loop.notes, self.target.most_lanes)
-            body = checked(guards, deeper, lambda guards: self._around(frame, attached, deeper, lambda: rest(guards)))
+
+            def body(guards: Guards) -> Body:
+                return checked(guards, deeper, lambda left: self._around(frame, attached, deeper, lambda: rest(left)))
+
             if var.extent == 1 and loop.kind not in BLOCKS + THREADS:
-                return when(extent > 0, body)
-            return (For(var, extent, loop.kind, body, loop.notes),)
+                return when(extent > 0, body(guards))
+            if self.target.kind == "cpu" and loop.reduces and loop.kind is SERIAL and steps[0] in frame.levels[-1][-1:]:
+                return peeled(For(var, extent, SERIAL, (), loop.notes), guards, known, body)
+            is_uneven = loop.kind is PARALLEL and any(map(self._is_triangular, self.schedule.family(frame.nest)))
+            return (For(var, extent, loop.kind, body(guards), loop.notes + (("interleave", 1),) * is_uneven),)
 
         return checked(guards, known, enter)
+
+    def _is_triangular(self, nest: Nest) -> bool:
+        return nest.stage.name in self._needed or diagonal_of(nest.stage)[0] is not TRUE
 
     def _attached_nest(self, frame: Frame, child: Nest, known: Known) -> tuple[list[Buffer], Body]:
         depth = frame.nest.depth_of(child.stage.name)

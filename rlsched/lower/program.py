@@ -98,6 +98,13 @@ class Program(NamedTuple):
     symbols: tuple[Symbol, ...] = ()
     is_small: Expr = FALSE  # whether the call's sizes leave too little work for threads
     swizzled: tuple[tuple[str, int], ...] = ()  # the names of those buffers, and the bytes of their rows
+    has_failed: Expr = FALSE  # whether, after the kernels, the call must be run again by `fallback`
+    fallback: Program | None = None
+    smaller: Program | None = None  # It runs the calls that are within its own symbols' ranges.
+
+    def versions(self) -> list[Program]:
+        """Itself, and every program that a call may take in its place."""
+        return [self, *(each for own in (self.fallback, self.smaller) if own for each in own.versions())]
 
     def mapped(self, change: Callable[[Body], Body]) -> Program:
         """With `change` applied to the body of every kernel."""

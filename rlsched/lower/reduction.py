@@ -21,6 +21,7 @@ from rlsched.schedule.decomposition import init_position
 from rlsched.schedule.intrinsics import matched
 from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, Kind
 from rlsched.schedule.tile import group_cut, slice_buffers, vector_width, why_not_resumed
+from rlsched.schedule.triangles import diagonal_of
 
 if TYPE_CHECKING:
     from rlsched.lower.nests import Known, NestBuilder
@@ -51,9 +52,21 @@ class Reduction:
             raise ScheduleError(reason)
         self.match = matched(frame.nest) if frame.nest.intrinsic else None
         self.levels, self.group = self._without_group()
+        self.terms, self.reduce_guards = self._up_to_the_diagonal()
         self.clamps: Mapping[Var, Expr] = {}  # of the version that is being built
         # A tuple's new values all depend on the old ones, so they are set aside before any is replaced.
         self.spare = self._registers("next") if len(self.reducer.identity) > 1 else []
+
+    def _up_to_the_diagonal(self) -> tuple[Sequence[Expr], Guards]:
+        """The terms and their guards. A diagonal becomes a guard, unless it runs across the lanes of the results."""
+        test, term = diagonal_of(self.stage)
+        guard, lane = (
+            substitute(test, self.frame.axes),
+            self.vector and not self.vector.loop.reduces and self.vector.var,
+        )
+        if self.builder.target.kind != "cpu" or not guard.vars or lane in guard.vars:
+            return self.stage.values, self.frame.reduce_guards
+        return [term], (*self.frame.reduce_guards, guard)
 
     def _without_group(self) -> tuple[list[list[Step]], list[Step] | None]:
         """The levels of the run, and apart from them the steps through one group, if its terms are added first."""
@@ -147,7 +160,7 @@ class Reduction:
 
     def _tile(self, guards: Guards, write_guards: Guards, known: Known) -> Body:
         total = self._registers("acc")
-        body = self._accumulate(0, total, guards, self.frame.reduce_guards, known)
+        body = self._accumulate(0, total, guards, self.reduce_guards, known)
         lane = None
         if self.vector and self.vector.loop.reduces:
             body, lane = body + self._each(self.spatial, guards, known, self._fold_lanes(total)), ZERO
@@ -242,7 +255,7 @@ class Reduction:
         lanes_on = all_of(guard for guard in reduce_guards if lane in guard.vars)
 
         def update(left: Guards, _: Known) -> Body:
-            terms = [masked(self._read(value), lanes_on) for value in self.stage.values]
+            terms = [masked(self._read(value), lanes_on) for value in self.terms]
             values = [select(lanes_on, *pair) for pair in zip(self.reducer.apply(places, terms), places, strict=True)]
             return when(all_of(left), self._assign(places, values))
 

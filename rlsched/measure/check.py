@@ -158,7 +158,7 @@ class Bench:
             self._view(block, b) for block, b in zip(self.blocks, workload.inputs + workload.outputs, strict=True)
         ]
         for array, values in zip(arrays, inputs, strict=False):
-            array[...] = xp.asarray(values.view(array.dtype))
+            array[...] = xp.asarray(values.view(array.dtype)).reshape(array.shape)
         self._originals = [own if n in shared else own.copy() for n, own in enumerate(self.blocks[: len(inputs)])]
         self._outputs = arrays[len(inputs) :]
         self._answers = [
@@ -178,7 +178,10 @@ class Bench:
     @staticmethod
     def _view(block: Any, buffer: Buffer) -> Any:
         dtype = f"uint{8 * buffer.itemsize}" if buffer.dtype == "bool" or is_narrow(buffer.dtype) else buffer.dtype
-        return block[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(buffer.shape)
+        digits = buffer.layout
+        array = block[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape([digit.extent for digit in digits])
+        # A blocked buffer has a dimension for each digit, in the order that a reshape merges.
+        return array.transpose(sorted(range(len(digits)), key=lambda n: (digits[n].dim, -digits[n].block)))
 
     def poison(self) -> None:
         for block in self.blocks[len(self._originals) :]:
@@ -198,7 +201,7 @@ class Bench:
     def why_outputs_wrong(self) -> str | None:
         inputs = len(self._originals)
         for n, buffer in enumerate(self._workload.outputs):
-            block, output, answer = self.blocks[inputs + n], self._outputs[n], self._answers[n]
+            block, output, answer = self.blocks[inputs + n], self._outputs[n].reshape(buffer.shape), self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
             if buffer.dtype == "bfloat16":  # CuPy may lack the type.

@@ -24,7 +24,7 @@ from rlsched.measure.batches import Setup
 from rlsched.measure.builder import Builder, Constants
 from rlsched.measure.cores import Cores, Job, Request
 from rlsched.measure.node import NodeService
-from rlsched.measure.pool import Failure
+from rlsched.measure.pool import Failure, work_until
 from rlsched.measure.records import Record
 from rlsched.measure.runner import Runner
 from rlsched.schedule import Schedule
@@ -208,7 +208,9 @@ class _Builder(Builder):
             return self._cluster.ask(self._actors, "builder", "build", own, target, passes, sent)
 
         size = max(1, min(math.ceil(len(schedules) / len(self._actors)), max(actor.workers for actor in self._actors)))
-        return [built for own in self._cluster.threads.map(part, range(0, len(schedules), size)) for built in own]
+        parts = [self._cluster.threads.submit(part, start) for start in range(0, len(schedules), size)]
+        work_until(lambda: all(own.done() for own in parts))
+        return [built for own in parts for built in own.result()]
 
 
 class _Runner(Runner):

@@ -4,6 +4,7 @@ They start through `subprocess`, so they work without a `__main__` guard and ins
 """
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -13,7 +14,8 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -21,6 +23,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 from rlsched.errors import Error
+from rlsched.ir.collection import without_collection
 from rlsched.targets.threads import usable_cpus
 
 _START_SECONDS = 120
@@ -28,6 +31,7 @@ _LONGEST_SECONDS = 36_000
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LACK_OF_MEMORY = ("MemoryError", "out of memory", "bad_alloc", "Cannot allocate memory")
 ATTEMPTS = 3  # How often a request is tried when its worker is killed from outside.
+_STEPS: ContextVar[Iterator[None]] = ContextVar("steps")
 
 
 class Failure(NamedTuple):
@@ -168,6 +172,24 @@ class Worker:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
 
+@contextlib.contextmanager
+def while_waiting(steps: Iterable[None]) -> Iterator[None]:
+    """Inside, this thread takes the steps one by one in place of waiting for workers. Each must be short."""
+    token = _STEPS.set(iter(steps))
+    try:
+        yield
+    finally:
+        _STEPS.reset(token)
+
+
+def work_until(is_done: Callable[[], object]) -> None:
+    """Take the steps of `while_waiting` until something is done, or they run out."""
+    with without_collection():
+        for _ in _STEPS.get(None) or ():
+            if is_done():
+                return
+
+
 def run_all(workers: list[Worker], start: Callable[[], Worker], requests: Sequence[Any], timeout: float) -> list[Any]:
     """Each request's result or failure, in order. Dead workers are replaced, and a killed one's request is repeated."""
     results: list[Any] = [None] * len(requests)
@@ -184,7 +206,9 @@ def run_all(workers: list[Worker], start: Callable[[], Worker], requests: Sequen
                     workers[slot].send(*request)
                     busy[slot] = (position, time.monotonic() + timeout)
             soonest = min(deadline for _, deadline in busy.values())
-            ready = wait([workers[slot].connection for slot in busy], max(0.0, soonest - time.monotonic()))
+            connections = [workers[slot].connection for slot in busy]
+            work_until(functools.partial(wait, connections, 0))
+            ready = wait(connections, max(0.0, soonest - time.monotonic()))
             for slot, (position, deadline) in list(busy.items()):
                 if workers[slot].connection in ready or time.monotonic() >= deadline:
                     results[position] = workers[slot].receive(0)

@@ -19,7 +19,7 @@ from rlsched.measure import retiming
 from rlsched.measure.builder import Builder, Constants
 from rlsched.measure.fingerprint import fingerprint
 from rlsched.measure.locks import one_thread_at_a_time
-from rlsched.measure.pool import Failure
+from rlsched.measure.pool import Failure, while_waiting
 from rlsched.measure.records import Finder, Record, Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.stalls import Stalled
@@ -93,6 +93,7 @@ class Session:
         # Batches are re-timed on a CPU only: GPU timings hardly drift, and a runner with hooks times in its own way.
         self._can_retime = target.kind == "cpu" and nbytes <= _RETIMING_BYTES and not any(self.runner.hooks)
         self._artifacts: dict[str, Artifact] = {}
+        self._fallbacks: set[Schedule] = set()  # that have passed the check
 
     def warm_up(self, count: int) -> None:
         with one_thread_at_a_time():
@@ -131,10 +132,12 @@ class Session:
         candidates: Sequence[tuple[Schedule, Mapping[str, Any]]],
         deadline: float = math.inf,
         progress: Callable[[], None] = lambda: None,
+        meanwhile: Iterable[None] = (),
     ) -> list[Record]:
         """A record for each (schedule, choices), in order; fewer if `time.monotonic()` passes the deadline.
 
-        Everything is built before anything is timed, and identical code is timed once.
+        Everything is built before anything is timed, and identical code is timed once. Steps of `meanwhile` are taken
+        while this process waits for the builds.
         """
         with one_thread_at_a_time():
             if candidates and not self.trials and self._kept.adopt(json.dumps(candidates[0][0].trace)):
@@ -145,7 +148,8 @@ class Session:
             will_retime = len(fresh) > 1 and self._can_retime
             if fresh:
                 self.runner.prepare(self.workload, self.target)
-            built = self._build_until(fresh, deadline)
+            with while_waiting(meanwhile):
+                built = self._build_until(fresh, deadline)
             coming = [own for own in built.values() if isinstance(own, Artifact) and own.digest not in self.trials]
             if coming and not self._has_reference(deadline):
                 return []
@@ -264,7 +268,16 @@ class Session:
                 return built
             if not (has_passed and self.workload.symbols) and not self._has_reference(deadline):
                 raise self.no_kernel()
-            return self.runner.check(built, self.workload, self.target) or built
+            return self.runner.check(built, self.workload, self.target) or self._check_fallback(schedule) or built
+
+    def _check_fallback(self, schedule: Schedule) -> Failure | None:
+        """The check's inputs are ordinary, so a kernel's fallback runs only as a kernel of its own."""
+        if not schedule.rewritten.flags or (fallback := schedule.fallback()) in self._fallbacks:
+            return None
+        if isinstance(built := self.checked(fallback), Failure):
+            return built
+        self._fallbacks.add(fallback)
+        return None
 
     def winner(self, count: int = _SHORTLIST, deadline: float = math.inf) -> tuple[Record, Schedule, Artifact]:
         """Time the fastest few again, side by side, and return the winner with that fresh time as `retimed`.
@@ -274,7 +287,8 @@ class Session:
         while True:
             record, schedule, artifact = self._fastest(count, deadline)
             # A range's trials were checked at the timed sizes and below.
-            if not (failure := self.workload.symbols and self.runner.check(artifact, self.workload, self.target)):
+            failure = self.runner.check(artifact, self.workload, self.target) if self.workload.symbols else None
+            if not (failure := failure or self._check_fallback(schedule)):
                 return record, schedule, artifact
             self._set_aside(record, failure)
 

@@ -6,9 +6,10 @@ from rlsched.schedule.loops import annotate, bind, fuse, parallel, reorder, spli
 from rlsched.schedule.operands import cache_operand
 from rlsched.schedule.placement import compute_at, storage_align, swizzle, transform_layout
 from rlsched.schedule.reverse_placement import reverse_compute_at
+from rlsched.schedule.rewrites import rewrite
 from rlsched.schedule.stages import cache_read, cache_write, inline, reverse_inline, rfactor
 from rlsched.schedule.state import Schedule
-from rlsched.schedule.trace import replay
+from rlsched.schedule.trace import fall_back, replay, split_range
 
 __all__ = [
     "Schedule",
@@ -19,6 +20,7 @@ __all__ = [
     "cache_write",
     "compute_at",
     "decompose_reduction",
+    "fall_back",
     "fuse",
     "inline",
     "parallel",
@@ -26,8 +28,10 @@ __all__ = [
     "replay",
     "reverse_compute_at",
     "reverse_inline",
+    "rewrite",
     "rfactor",
     "split",
+    "split_range",
     "storage_align",
     "swizzle",
     "tensorize",

@@ -5,17 +5,20 @@ read, and lowering skips the points that fall outside the tensor.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rlsched.ir.buffer import SHARED
-from rlsched.ir.expr import Expr, Var, terms_of
+from rlsched.ir.expr import Call, Const, Expr, Var, terms_of
 from rlsched.ir.stage import Stage
 from rlsched.schedule.state import THREADS, VIRTUAL, Dataflow, Loop, Nest
 
 
 class Reach(NamedTuple):
-    """At point x of the host, one dimension is read from `factors . x + lo` to `factors . x + hi`."""
+    """At point x of the host, one dimension is read from `factors . x + lo` to `factors . x + hi`.
+
+    Beside the host's axes, x has their quotients, with names such as "i//4".
+    """
 
     factors: tuple[tuple[str, int], ...]
     lo: int
@@ -45,13 +48,31 @@ def spans(nest: Nest, loops: Iterable[Loop]) -> dict[str, int]:
     return result
 
 
+def quotient_of(name: str) -> tuple[str, int]:
+    """The axis and the divisor, which is 1 for an axis's own name."""
+    axis, _, divisor = name.partition("//")
+    return axis, int(divisor or 1)
+
+
+def span_of(name: str, nest: Nest, inner: Sequence[Loop], span: Mapping[str, int]) -> int:
+    """Of an axis or a quotient, where the loops `inner` have the spans `span`."""
+    if "//" not in name:
+        return span.get(name, 1)
+    axis, divisor = quotient_of(name)
+    outer = [loop for loop in nest.loops if loop not in inner and loop.extent > 1]
+    for fused, parts in reversed(nest.derived):
+        outer += [part for part in parts if part.extent > 1] if any(loop.axis == fused for loop in outer) else []
+    is_aligned = nest.host is None and all(loop.stride % divisor == 0 for loop in outer if loop.axis == axis)
+    return (span.get(axis, 1) - 1 + (0 if is_aligned else divisor - 1)) // divisor + 1
+
+
 def region_sizes(flow: Dataflow, producer: Stage, host: Nest, depth: int, scope: str) -> tuple[int, ...]:
-    span = spans(host, inner_loops(host, depth, scope))
+    span = spans(host, inner := inner_loops(host, depth, scope))
     sizes = []
     for factors, lo, hi in reach(flow, producer, host.stage):
         size = hi - lo + 1
         for axis, factor in factors:
-            size += abs(factor) * (span.get(axis, 1) - 1)
+            size += abs(factor) * (span_of(axis, host, inner, span) - 1)
         sizes.append(size)
     return tuple(sizes)
 
@@ -78,7 +99,7 @@ def _compose(index: Expr, known: dict[Var, Reach]) -> Reach | None:
     factors: dict[str, int] = {}
     lo = hi = offset
     for atom, scale in terms:
-        inner = known[atom] if type(atom) is Var else Reach((), atom.lo, atom.hi)
+        inner = known[atom] if type(atom) is Var else _quotient(atom, known) or Reach((), atom.lo, atom.hi)
         lo += scale * (inner.lo if scale > 0 else inner.hi)
         hi += scale * (inner.hi if scale > 0 else inner.lo)
         for axis, factor in inner.factors:
@@ -86,6 +107,15 @@ def _compose(index: Expr, known: dict[Var, Reach]) -> Reach | None:
                 return None  # The terms cancel here, but not over the consumer's box.
             factors[axis] = factors.get(axis, 0) + factor * scale
     return Reach(tuple(sorted(factors.items())), lo, hi)
+
+
+def _quotient(atom: Expr, known: dict[Var, Reach]) -> Reach | None:
+    match atom:
+        case Call(op="floordiv", args=(Var() as var, Const() as divisor)) if var in known:
+            match known[var]:
+                case Reach([(axis, 1)], 0, 0) if "//" not in axis:
+                    return Reach(((f"{axis}//{divisor.lo}", 1),), 0, 0)
+    return None
 
 
 def _union(reads: list[Reach | None], extent: int) -> Reach:

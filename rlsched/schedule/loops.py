@@ -257,9 +257,7 @@ def annotate(schedule: Schedule, stage: str | None, loop: str | None, key: str, 
 
     step = ("annotate", stage, loop, key, value)
     if stage is None or loop is None:
-        return Schedule(
-            schedule.workload, schedule.flow, schedule.nests, updated(schedule.notes), (*schedule.trace, step)
-        )
+        return schedule.but(notes=updated(schedule.notes), trace=(*schedule.trace, step))
     nest = schedule.nest(stage)
     position = nest.position(loop)
     old = nest.loops[position]

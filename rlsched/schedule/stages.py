@@ -37,7 +37,7 @@ def fresh_name(flow: Dataflow, wanted: str) -> str:
     return name
 
 
-def _why_tied(nest: Nest) -> str | None:
+def why_tied(nest: Nest) -> str | None:
     if nest.stage.into:
         return f"{nest.stage.name} is a scatter, which writes in place; inline its producers into it"
     if nest.host is not None or any(loop.attached for loop in nest.loops):
@@ -113,7 +113,7 @@ def cache_write(schedule: Schedule, stage: str) -> Schedule:
     Both get plain loops. An epilogue stays with the copy.
     """
     nest = schedule.nest(stage)
-    reason = _why_tied(nest)
+    reason = why_tied(nest)
     if len(nest.stage.outputs) > 1:
         reason = "it has several outputs; rfactor with one part moves its work to a new stage"
     if reason:
@@ -141,7 +141,7 @@ def why_not_inline(schedule: Schedule, nest: Nest) -> str | None:
         return _TOO_DEEP
     if any(nest.stage.index_size * c.index_size > LARGE_INDEX**2 for c in schedule.flow.consumers[nest.stage.name]):
         return "the merged indices would be too large; use compute_at"
-    return _why_tied(nest)
+    return why_tied(nest)
 
 
 def inline(schedule: Schedule, stage: str) -> Schedule:
@@ -203,7 +203,7 @@ def why_not_reverse_inline(schedule: Schedule, nest: Nest, into: Nest) -> str | 
         return f"{producer.name} is not stored in its accumulator's dtype; use compute_at"
     if (producer.epilogue is not None or not producer.reducer) and _depth(producer) + _depth(consumer) > _MAX_DEPTH:
         return _TOO_DEEP
-    return _why_tied(nest) or _why_tied(into)
+    return why_tied(nest) or why_tied(into)
 
 
 def reverse_inline(schedule: Schedule, stage: str, producer: str) -> Schedule:
@@ -243,7 +243,7 @@ def rfactor(schedule: Schedule, stage: str, axis: str, parts: int) -> Schedule:
     """
     nest = schedule.nest(stage)
     names = [var.name for var in nest.stage.reduce_axes]
-    reason = _why_tied(nest)
+    reason = why_tied(nest)
     if axis not in names:
         reason = f"it is not one of the reduction axes, {names}"
     elif type(parts) is not int or not 1 <= parts <= nest.extent_of(axis):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from rlsched.errors import ScheduleError, suggest
 from rlsched.ir.buffer import GLOBAL, Buffer, Packing
+from rlsched.ir.expr import Symbol
 from rlsched.ir.interned import Interned
 from rlsched.ir.printer import format_stage
 from rlsched.ir.stage import Stage
@@ -155,18 +157,44 @@ def _constant_stages(
     return frozenset(stage.name for stage in flow.stages if stage.outputs[0] in fixed)
 
 
+class Rewritten(NamedTuple):
+    """The stages that rewrites added. If one of the scalars `flags` is not zero, a call is run again by `fallback`.
+
+    Without one, it is run again by the workload's plain loops.
+    """
+
+    stages: frozenset[str] = frozenset()
+    flags: tuple[Buffer, ...] = ()
+    fallback: Schedule | None = None
+
+
+_UNTOUCHED = Rewritten()
+
+
 class Schedule:
     """A workload's stages with their loop nests, and the trace of primitives that made them.
 
-    Two schedules are equal when they describe the same program, whatever their traces.
+    Two schedules are equal when they describe the same program, whatever their traces. `smaller` is of the workload
+    with narrower ranges, and runs the calls that are within those.
     """
 
-    __slots__ = ("flow", "nests", "notes", "trace", "workload")
+    __slots__ = ("flow", "nests", "notes", "rewritten", "smaller", "trace", "workload")
 
     def __init__(
-        self, workload: Workload, flow: Dataflow, nests: Mapping[str, Nest], notes: Notes, trace: tuple[Step, ...]
+        self,
+        workload: Workload,
+        flow: Dataflow,
+        nests: Mapping[str, Nest],
+        notes: Notes,
+        trace: tuple[Step, ...],
+        rewritten: Rewritten = _UNTOUCHED,
+        smaller: Schedule | None = None,
     ) -> None:
         self.workload, self.flow, self.nests, self.notes, self.trace = workload, flow, nests, notes, trace
+        self.rewritten, self.smaller = rewritten, smaller
+
+    def but(self, **changes: Any) -> Schedule:
+        return Schedule(**{name: getattr(self, name) for name in self.__slots__} | changes)
 
     @staticmethod
     def of(workload: Workload) -> Schedule:
@@ -183,14 +211,14 @@ class Schedule:
             raise ScheduleError(f"there is no stage {stage!r}; {suggest(str(stage), self.nests)}") from None
 
     def is_output(self, stage: Stage) -> bool:
-        """A scatter and its base count too, as they must also be stored whole."""
-        return not self.workload.stored.isdisjoint(stage.outputs)
+        """A scatter, its base and a flag count too, as they must also be stored whole."""
+        return not self.workload.stored.isdisjoint(stage.outputs) or stage.outputs[0] in self.rewritten.flags
 
     def after(self, step: Step, *changed: Nest) -> Schedule:
         nests = dict(self.nests)
         for nest in changed:
             nests[nest.stage.name] = nest
-        return Schedule(self.workload, self.flow, nests, self.notes, (*self.trace, step))
+        return Schedule(self.workload, self.flow, nests, self.notes, (*self.trace, step), self.rewritten, self.smaller)
 
     def rewired(self, step: Step, flow: Dataflow, *changed: Nest) -> Schedule:
         """With another stage graph. A stage keeps its loops unless it is new or among `changed`."""
@@ -199,7 +227,7 @@ class Schedule:
         for stage in flow.stages:
             nest = known.get(stage.name) or plain_nest(stage)
             nests[stage.name] = nest if nest.stage is stage else Nest(stage, *nest[1:])
-        return Schedule(self.workload, flow, nests, self.notes, (*self.trace, step))
+        return Schedule(self.workload, flow, nests, self.notes, (*self.trace, step), self.rewritten, self.smaller)
 
     def hosts(self, nest: Nest) -> Iterator[tuple[Nest, int]]:
         """The nests around a nest, innermost first, each with the number of its loops that are around it."""
@@ -242,8 +270,15 @@ class Schedule:
         roots = [nest for name in self.constant_stages() if (nest := self.nests[name]).host is None]
         return frozenset([member.stage.name for root in roots for member in self.family(root)])
 
+    def fallback(self) -> Schedule:
+        return self.rewritten.fallback or Schedule.of(self.workload)
+
+    def narrowed_in(self, whole: Workload) -> list[Symbol]:
+        """Those of its symbols that have narrower ranges than the whole workload's."""
+        return [own for own in self.workload.symbols if own not in whole.symbols]
+
     def _identity(self) -> tuple[Any, ...]:
-        return (self.workload.key, self.notes, *self.nests.values())
+        return (self.workload.key, self.notes, self.rewritten.fallback, self.smaller, *self.nests.values())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self._identity() == other._identity()
@@ -256,6 +291,16 @@ class Schedule:
         lines = [f"# {key} = {value}" for key, value in self.notes]
         for nest in self.roots():
             lines += ["# once, from the constants"] * (nest.stage.name in folded) + self._format(nest, "")
+        if flags := " or ".join(flag.name for flag in self.rewritten.flags):
+            lines += [f"if {flags}:", textwrap.indent(str(self.fallback()), "  ")]
+        if self.smaller:
+            test = " and ".join(f"{own.name} <= {own.hi}" for own in self.smaller.narrowed_in(self.workload))
+            lines = [
+                f"if {test}:",
+                textwrap.indent(str(self.smaller), "  "),
+                "else:",
+                textwrap.indent("\n".join(lines), "  "),
+            ]
         return "\n".join(lines)
 
     __repr__ = __str__

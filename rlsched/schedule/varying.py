@@ -26,6 +26,15 @@ def trips(nest: Nest, loop: Loop, sizes: Sizes) -> int:
     )
 
 
+def version_for(schedule: Schedule, sizes: Sizes) -> tuple[Schedule, Sizes]:
+    """The schedule that a call of these sizes takes, and the sizes by its own symbols."""
+    if smaller := schedule.smaller:
+        given = dict(zip(smaller.workload.symbols, map(sizes.__getitem__, schedule.workload.symbols), strict=True))
+        if all(size <= symbol.hi for symbol, size in given.items()):
+            return version_for(smaller, given)
+    return schedule, sizes
+
+
 def schedule_at(schedule: Schedule, sizes: Sizes) -> Schedule:
     """A schedule of the workload at those sizes, with each loop outside the register tiles cut to its trips."""
     if not sizes:

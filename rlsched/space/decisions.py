@@ -39,6 +39,7 @@ class Topic(IntEnum):
     OTHER = 20
     PREFETCH = 21
     INSTRUCTION = 22
+    REWRITE = 23
 
 
 class Decision(NamedTuple):

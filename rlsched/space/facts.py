@@ -159,7 +159,19 @@ class Instruction(NamedTuple):
     widened_operands: float = 0
 
 
-GROUPS: tuple[Any, ...] = (Cut, Axis, Tile, Block, Order, Copy, Jobs, Steps, Subject, Instruction)
+class Algorithm(NamedTuple):
+    """A rewrite, or the lack of one. Its operands are the weights of a convolution, or the scores of a block."""
+
+    is_used: float
+    saving: float  # of multiplications
+    operands_over_l2: float
+    uses_of_each: float
+    transforms: float = 0  # their work, beside that of the products
+    repeats_transform: float = 0  # of weights that are no constants
+    is_blocked: float = 0
+
+
+GROUPS: tuple[Any, ...] = (Cut, Axis, Tile, Block, Order, Copy, Jobs, Steps, Subject, Instruction, Algorithm)
 
 
 def caches(target: Target) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from rlsched.schedule.intrinsics import match
 from rlsched.schedule.operands import operand_of
 from rlsched.schedule.placement import aligning_padding, why_not_compute_at, why_not_swizzled
 from rlsched.schedule.reverse_placement import moved_nests
+from rlsched.schedule.rewrites.attention import attention_of
+from rlsched.schedule.rewrites.winograd import convolution_of
 from rlsched.schedule.state import BLOCKS, GPU_AXES, SERIAL, VECTOR, Nest, Step, note
 from rlsched.schedule.tensor_cores import fit
 from rlsched.space import facts
@@ -45,6 +47,8 @@ def offers(schedule: Schedule, target: Target) -> Iterator[Offer]:
             yield from _tensor_cores(nest, target)
         if isinstance(target, CpuTarget) and not nest.intrinsic:
             yield from _instructions(nest, target)
+        if isinstance(target, CpuTarget):
+            yield from _rewrites(schedule, nest)
         if not schedule.is_output(nest.stage):
             yield from _layouts(nest, target)
             yield from _locations(schedule, nest, target)
@@ -136,6 +140,13 @@ def _on_stage(schedule: Schedule, nest: Nest) -> Iterator[Offer]:
             yield Offer(("reverse_inline", stage, producer.name), Topic.INLINE, 1.0)
     for axis, parts in itertools.product(work.reduce_axes, (2, 4, 16)):
         yield Offer(("rfactor", stage, axis.name, parts), Topic.RFACTOR, 0.0, parts)
+
+
+def _rewrites(schedule: Schedule, nest: Nest) -> Iterator[Offer]:
+    for tile in found.tiles if (found := convolution_of(nest.stage)) else ():
+        yield Offer(("rewrite", nest.stage.name, "winograd", tile), Topic.REWRITE, 0.0, tile)
+    if nest.stage.name not in schedule.rewritten.stages and attention_of(schedule.flow, nest.stage):
+        yield Offer(("rewrite", nest.stage.name, "attention"), Topic.REWRITE, 1.0)
 
 
 def _instructions(nest: Nest, target: CpuTarget) -> Iterator[Offer]:

@@ -38,6 +38,7 @@ MUTATORS: dict[str, Mutator] = {
     "location": _others(Topic.LOCATION, Topic.CACHE_READ, Topic.CACHE_WRITE, Topic.PIPELINE),
     "order": _others(Topic.ORDER, Topic.STRATEGY, Topic.OTHER),
     "vector axis": _others(Topic.VECTOR_AXIS, Topic.INSTRUCTION),
+    "rewrite": _others(Topic.REWRITE),
     "fusion": _others(Topic.INLINE, Topic.FUSE),
     "unroll": _others(Topic.UNROLL),
     "parallel": _others(Topic.PARALLEL),

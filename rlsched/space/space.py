@@ -11,11 +11,13 @@ from rlsched.errors import Error, ScheduleError, suggest
 from rlsched.ir.workload import Workload
 from rlsched.schedule import Schedule
 from rlsched.schedule.placement import NestingError
+from rlsched.schedule.rewrites import watching
+from rlsched.schedule.trace import with_fallback
 from rlsched.space.decisions import Chooser, Decision, Paused, Phase, Rule, Then, is_value
 from rlsched.space.facts import Describe
 from rlsched.space.mutators import MUTATORS, Mutator
 from rlsched.space.postprocs import Postprocessor, postprocess
-from rlsched.space.rules import sweeps
+from rlsched.space.rules import Rewrite, sweeps
 from rlsched.targets import CpuTarget, Target
 
 _REMEMBERED = 2048  # The most completions to cache. Episodes on one workload share their early ones.
@@ -108,11 +110,16 @@ class Space:
     """
 
     def __init__(
-        self, workload: Workload, target: Target, extensions: Extensions = _BUILT_IN, is_plain: bool = False
+        self,
+        workload: Workload,
+        target: Target,
+        extensions: Extensions = _BUILT_IN,
+        is_plain: bool = False,
+        may_fail: bool = True,
     ) -> None:
         self.workload, self.target, self.extensions, self.is_plain = workload, target, extensions, is_plain
         self.rejects_nothing = not (extensions.rules or extensions.postprocessors) and _has_usual_limits(target)
-        self._sweeps = sweeps(target, extensions.rules)
+        self._sweeps = sweeps(target, extensions.rules, may_fail)
         self._mutators = [*MUTATORS.items(), *((getattr(m, "__name__", "custom"), m) for m in extensions.mutators)]
         self._start = _Point(plain := Schedule.of(workload), -1, (), 0, None, plain)
         self._recent: dict[tuple[Prefix, int, Any, bool], Candidate] = {}
@@ -129,6 +136,13 @@ class Space:
     @functools.cached_property
     def default(self) -> Candidate:
         return self.complete({})
+
+    @functools.cached_property
+    def _direct(self) -> Schedule:
+        """The rules' default without any rewrite that can fail."""
+        rules = tuple(rule for rule in self.extensions.rules if not isinstance(rule, Rewrite))
+        space = Space(self.workload, self.target, self.extensions._replace(rules=rules), may_fail=False)
+        return space.default.schedule
 
     def _find_default(self) -> None:
         """Take any valid schedule, and keep only those of its choices that validity needs."""
@@ -204,6 +218,8 @@ class Space:
         """Postprocess a schedule, whether or not the rules made it."""
         candidate = Candidate(schedule, decisions)
         try:
+            if schedule.rewritten.flags and not schedule.rewritten.fallback:
+                schedule = with_fallback(schedule, self._direct)
             candidate.schedule = postprocess(schedule, self.target, self.extensions.postprocessors)
         except ScheduleError as error:
             candidate.reason = str(error)
@@ -219,7 +235,12 @@ class Space:
             before, stage = before if phase else schedule, stages[left - 1]
             try:
                 if phase or stage in schedule.nests:
-                    result = (phase or self._sweeps[sweep])(schedule, stage, choose)
+                    own = (
+                        choose
+                        if not schedule.rewritten.stages or _is_open(schedule, stage)
+                        else Chooser(self.target, {})
+                    )
+                    result = (phase or self._sweeps[sweep])(schedule, stage, own)
             except Paused:
                 result = None
             except ScheduleError as error:
@@ -239,6 +260,12 @@ class Space:
         candidate = Candidate(schedule, choose.made) if refusal else self.finish(schedule, choose.made)
         candidate.reason, candidate.asked = refusal or candidate.reason, asked
         return candidate
+
+
+def _is_open(schedule: Schedule, stage: str) -> bool:
+    """Whether its choices are worth a search. Those that run once, or only watch for a rewrite's failure, are not."""
+    is_folded = stage in schedule.rewritten.stages and stage in schedule.constant_stages()
+    return not is_folded and stage not in watching(schedule.flow, schedule.rewritten.flags, schedule.workload.stored)
 
 
 def _has_usual_limits(target: Target) -> bool:

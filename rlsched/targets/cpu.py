@@ -30,7 +30,7 @@ class CpuTarget:
     caches: tuple[int, int, int]  # bytes of L1 and L2 for each core, and of L3
     threads: int
     runnable: bool = True
-    max_scratch_bytes: int = 1 << 20  # for each thread
+    max_scratch_bytes: int = 8 << 20  # for each thread
     max_unrolled: int = 256  # copies of one statement
     max_vectors: int = 8  # registers in one vectorised loop
 

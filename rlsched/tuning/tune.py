@@ -1,7 +1,7 @@
 """`tune`: from a function, a spec string or a workload to a checked kernel."""
 
+import collections
 import contextlib
-import functools
 import json
 import math
 import os
@@ -16,27 +16,26 @@ from rlsched.agents.models.inference import shipped_guide
 from rlsched.agents.search.evolution import EvolutionarySearch
 from rlsched.agents.search.guide import Guide, Predict, WithCostModel
 from rlsched.agents.search.strategies import GreedySearch, GuidedSearch, RandomSearch, Strategy, search
-from rlsched.backends.artifact import Artifact
 from rlsched.envs.state import State
 from rlsched.errors import Error, suggest
 from rlsched.ir.workload import Workload
 from rlsched.lower import Pass
 from rlsched.measure.builder import Builder
-from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
 from rlsched.measure.workers import shared_workers, working_on
 from rlsched.runtime.kernel import Kernel
-from rlsched.schedule import Schedule, replay
-from rlsched.space import Candidate, Extensions
+from rlsched.space import Extensions
 from rlsched.space.decisions import Rule
 from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
 from rlsched.targets import Target
 from rlsched.tuning import customisation
+from rlsched.tuning.found import Found, join, untimed
+from rlsched.tuning.pieces import pieces_of
 from rlsched.tuning.progress import duration
-from rlsched.tuning.reuse import finder_of, hints_for, is_likely_faster
+from rlsched.tuning.reuse import finder_of, hints_for
 from rlsched.workloads.specs import parse_spec
 
 if TYPE_CHECKING:
@@ -119,42 +118,62 @@ def tune(
         if trials:
             backends.require_device(device)
         builder, runner = (builder, runner) if ray is None else shared_workers()
-        chosen, start = _strategy(strategy, policy, cost_model, device), State.start(workload, device, extensions)
+        chosen = _strategy(strategy, policy, cost_model, device)
         finder, apart = finder_of(chosen, extensions.mutators), (*extensions.rules, *extensions.postprocessors)
         # The greedy kernel shows what a policy does by itself, so no stored one may take its place.
         is_greedy = isinstance(chosen, GreedySearch)
         records = None if is_greedy else stack.enter_context(contextlib.closing(Records(optional=not trials)))
-        session = Session(workload, device, records, builder, runner, passes, values, apart, finder)
-        stack.callback(session.close)
+        pieces = pieces_of(workload, device)
+        sessions = [
+            stack.enter_context(
+                contextlib.closing(Session(own, device, records, builder, runner, passes, values, apart, finder))
+            )
+            for own in dict.fromkeys([*pieces, workload])
+        ]
+        session, deadline = sessions[-1], math.inf if seconds is None else began + seconds
         session.warm_up(max(1, trials - len(session.trials)))
-        if strategy == "policy" and isinstance(chosen, GuidedSearch):
-            chosen.hints = hints_for(session)
-        random = np.random.default_rng([seed, len(session.trials)])
-        deadline = math.inf if seconds is None else began + seconds
-        if trials:
+
+        def count() -> int:
+            return sum(len(own.trials) for own in sessions) if trials else 0
+
+        def find(session: Session, trials: int, deadline: float) -> Found:
+            if strategy == "policy" and isinstance(chosen, GuidedSearch):
+                chosen.hints = hints_for(session)
+            start = State.start(session.workload, device, extensions)
+            random = np.random.default_rng([seed, len(session.trials)])
+            if not trials:
+                return untimed(chosen, start, session, random, deadline)
             with _noting_the_best(session):
-                search(
-                    chosen, start, session, trials, random, deadline, lambda: progress and progress(len(session.trials))
-                )
-                record, schedule, artifact = session.winner(deadline=deadline)
-            calls = sum(sample.repeats for sample in workload.samples)
-            latency: float | None = float(record.retimed or record.latency or 0) / calls
-            choices, found_by = record.choices, session.found_by(record)
+                search(chosen, start, session, trials, random, deadline, lambda: progress and progress(count()))
+                return Found.of(session, deadline)
+
+        if len(pieces) == 1:
+            found = find(session, trials, deadline)
         else:
-            latency, (schedule, choices, artifact) = None, untimed(chosen, start, session, random, deadline)
-            best, found_by = session.best(), finder.name
-            if best and json.dumps(best.trace) == json.dumps(schedule.trace):
-                found_by = session.found_by(best)
+            # One trial is left for the joined kernel.
+            shares = [(max(0, trials - 1) + n) // len(pieces) for n in range(len(pieces))]
+            parts = [
+                find(own, share, time.monotonic() + (deadline - time.monotonic()) / (len(sessions) - n))
+                for n, (own, share) in enumerate(zip(sessions, shares, strict=False))
+            ]
+            found = join(session, parts, bool(trials), deadline)
+            if progress and trials:
+                progress(count())
+        schedule, choices, artifact, record = found
+        calls, best = sum(sample.repeats for sample in workload.samples), session.best()
+        latency = None if record is None else float(record.retimed or record.latency or 0) / calls
+        record = record or (best if best and json.dumps(best.trace) == json.dumps(schedule.trace) else None)
+    failures = sum((own.failures() for own in sessions if trials), collections.Counter[str]())
     report = {
         "workload": workload.name,
         "target": str(device),
         "strategy": finder.name,
-        "guide": found_by,
-        "trials": len(session.trials) if trials else 0,
-        "measured": session.measured,
-        "failed": sum(session.failures().values()) if trials else 0,
-        "failures": dict(session.failures()) if trials else {},
-        "stalled": len(session.stalled()),
+        "guide": session.found_by(record) if record else finder.name,
+        "trials": count(),
+        "measured": sum(own.measured for own in sessions),
+        "failed": failures.total(),
+        "failures": dict(failures),
+        "stalled": sum(len(own.stalled()) for own in sessions),
         "latency": latency,
         "tune_seconds": time.monotonic() - began,
         "moves": choices,
@@ -263,22 +282,3 @@ def load_guide(policy: str | os.PathLike[str] | None, target: Target) -> Guide:
 
         return open_for(policy, target.kind).agent()
     return shipped_guide(target.kind) or Guide()
-
-
-def untimed(
-    strategy: Strategy, start: State, session: Session, random: np.random.Generator, deadline: float = math.inf
-) -> tuple[Schedule, dict[str, Any], Artifact]:
-    """The stored winner, or the strategy's first choice if that promises more. It is still checked."""
-
-    @functools.cache
-    def first() -> Candidate:
-        return next((c for c in strategy.propose(start, session, 1, random) if not c.reason), start.candidate)
-
-    best = session.best()
-    if best and (session.ranked() or is_likely_faster(best, first().schedule, strategy, session)):
-        schedule = replay(session.workload, best.trace)
-        if not isinstance(built := session.checked(schedule, deadline), Failure):
-            return schedule, best.choices, built
-    if isinstance(built := session.checked(first().schedule, deadline), Failure):
-        raise Error(f"the kernel for {session.workload.name} failed ({built.kind}): {built.message}")
-    return first().schedule, first().choices, built

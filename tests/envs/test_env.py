@@ -222,7 +222,8 @@ def test_free_mode_offers_every_primitive(target):
     offered = {move.subject.step[0] for move in moves[1:] if move.is_legal}
     # A GPU's annotations belong to loops that hold other stages. tensorize and swizzle wait for their tiles.
     absent = ["bind"] if target == "cpu" else ["parallel", "annotate"]
-    assert set(PRIMITIVES) - offered <= {"tensorize", "swizzle", *absent}
+    # A rewrite waits for its operator, and the two primitives that take a whole trace are no moves.
+    assert set(PRIMITIVES) - offered <= {"tensorize", "swizzle", "rewrite", "fall_back", "split_range", *absent}
 
 
 def test_free_mode_offers_to_swizzle_a_shared_tile():

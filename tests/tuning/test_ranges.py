@@ -13,11 +13,14 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import rlsched
-from rlsched.ir.expr import Symbol
+from rlsched.ir.expr import Symbol, const
 from rlsched.ir.reference import evaluate
-from rlsched.lower import If, map_statements
+from rlsched.lower import If, Store, map_statements
+from rlsched.schedule import Schedule, split_range
+from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import suite
 from rlsched.workloads.tracing import trace
+from tests.backends.cpu.harness import HOST, run
 
 ROWS, KEYS = Dim("rows", min=1, max=70), Dim("keys", min=2, max=40)
 WEIGHT, TAPS = torch.randn(24, 16), torch.randn(4, 3, 3, 3)
@@ -216,3 +219,33 @@ def test_a_c_program_gives_the_size_at_each_call(layer, tmp_path):
     for x in (torch.randn(rows, 16) for rows in (1, 23, 70)):
         np.testing.assert_allclose(np.frombuffer(run(x).stdout, np.float32), (x @ WEIGHT.T).flatten(), atol=1e-4)
     assert (beyond := run(torch.randn(71, 16))).returncode and b"from 1 to 70" in beyond.stderr
+
+
+def test_a_range_of_sums_is_tuned_in_pieces_and_picks_among_them_at_run_time(tmp_path):
+    spec = "attention:b=2,seq=1,dim=8,keys=1..300"
+    kernel = rlsched.tune(spec, trials=4)
+    assert kernel.report["trials"] == 4 and kernel.latency
+    assert {key.partition(":")[0] for key in kernel.report["moves"]} == {"1..16", "17..128", "129..300"}
+    assert rlsched.tune(spec, trials=4).report["measured"] == 0
+    kernel.save(tmp_path / "kernel.json")
+    loaded, q = rlsched.load(tmp_path / "kernel.json"), torch.randn(2, 1, 8)
+    for keys in (1, 16, 17, 128, 129, 300):
+        k, v = torch.randn(2, 2, keys, 8)
+        torch.testing.assert_close(loaded(q, k, v), F.scaled_dot_product_attention(q, k, v))
+
+
+def test_each_call_runs_the_piece_that_its_size_is_in():
+    def marking(program):
+        mark = const(program.symbols[0].hi, "float32")
+        return program.mapped(
+            lambda body: map_statements(body, lambda s: (s._replace(value=mark) if isinstance(s, Store) else s,))
+        )
+
+    plain = Schedule.of(parse_spec("gated:m=1..50,n=1,activation=none"))
+    schedule = split_range(plain, "size0", 20, [("split_range", "size0", 5, [])])
+    for rows, piece in ((1, 5), (5, 5), (6, 20), (20, 20), (21, 50), (50, 50)):
+        (result,) = run(schedule, HOST, [np.ones((rows, 1), np.float32)] * 2, passes=[(0, marking)])
+        assert (result == piece).all()
+    for size, most in (("size1", 5), ("size0", 50), ("size0", 1), ("size0", 2.5)):
+        with pytest.raises(rlsched.Error, match="size"):
+            split_range(plain, size, most, [])

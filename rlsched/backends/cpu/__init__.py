@@ -19,7 +19,8 @@ _MOST_POISONED = 128 << 20  # bytes. Scratch for the top of a wide range is huge
 
 def build(program: Program, target: CpuTarget) -> Artifact:
     source, scratch = generate(program, target)
-    return Artifact(source, compile_module(source, target), tuple(b.nbytes for b in program.folded), (scratch,))
+    folded = tuple(buffer.nbytes for own in program.versions() for buffer in own.folded)
+    return Artifact(source, compile_module(source, target), folded, (scratch,))
 
 
 def require_instructions(target: CpuTarget) -> None:

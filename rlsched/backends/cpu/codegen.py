@@ -14,7 +14,7 @@ from rlsched.backends.cpu.pressure import BARRIER, pieces
 from rlsched.backends.cpu.values import Value, stored_type
 from rlsched.errors import Error
 from rlsched.ir.buffer import REGISTER, Buffer
-from rlsched.ir.expr import TRUE, Load, Var
+from rlsched.ir.expr import TRUE, Expr, Load, Var, all_of
 from rlsched.ir.rewrite import loads
 from rlsched.lower.program import (
     Allocate,
@@ -44,8 +44,8 @@ def aligned(nbytes: int) -> int:
 def generate(program: Program, target: CpuTarget) -> tuple[str, int]:
     """The module's text, and the bytes of scratch that a call needs."""
     module = _Module(target, bool(program.symbols))
-    for name, kernels in (("rlsched_setup", program.setup), ("rlsched_run", program.kernels)):
-        module.entry(name, program, tuple(statement for body in kernels for statement in body))
+    for is_setup in (True, False):
+        module.entry("rlsched_setup" if is_setup else "rlsched_run", program, program, is_setup)
     return module.text(), module.scratch_bytes
 
 
@@ -74,16 +74,28 @@ class _Module:
         self.scratch_bytes = 0
         self.count = 0
 
-    def entry(self, name: str, program: Program, body: Body) -> None:
-        function = _Function(self)
-        arguments = program.inputs + program.outputs + program.symbols + program.folded
-        for position, argument in enumerate(arguments):
+    def entry(self, name: str, whole: Program, program: Program, is_setup: bool) -> None:
+        """The function for one of the versions of `whole`. The frame has the folded buffers of them all."""
+        function, versions = _Function(self), whole.versions()
+        body = tuple(statement for own in (program.setup if is_setup else program.kernels) for statement in own)
+        arguments = program.inputs + program.outputs + program.symbols
+        starts = list(itertools.accumulate([len(own.folded) for own in versions], initial=len(arguments)))
+        first = next(start for start, own in zip(starts, versions, strict=False) if own is program)
+        for position, argument in (*enumerate(arguments), *enumerate(program.folded, first)):
             if isinstance(argument, Var):
                 function.indices[argument] = Value(function.field("i64", position), "i64")
             else:
                 function.pointers[argument.name] = function.field("ptr", position)
-        function.scratch = function.field("ptr", len(arguments))
-        if program.is_small.vars and name == "rlsched_run":
+        function.scratch = function.field("ptr", starts[-1])
+
+        def hand_over(other: Program, condition: Expr) -> None:
+            self.count += 1
+            self.entry(callee := f"version{self.count}", whole, other, is_setup)
+            function.hand_over(callee, None if is_setup else condition)
+
+        if smaller := program.smaller:
+            hand_over(smaller, all_of(a <= b.hi for a, b in zip(program.symbols, smaller.symbols, strict=True)))
+        if program.is_small.vars and not is_setup:
             function.threads = function.emit(
                 f"select {function.statement_value(program.is_small)}, i32 1, i32 {function.threads}"
             )
@@ -93,8 +105,10 @@ class _Module:
             function.paste(intrinsic.prologue, {})
             self.declarations.update(f"; needs {feature}" for feature in intrinsic.features)  # for an export's header
         function.block(body)
+        if program.fallback:
+            hand_over(program.fallback, program.has_failed)
         self.scratch_bytes = max(self.scratch_bytes, function.used + _scratch_bytes(body, self.target.threads))
-        function.finish(f"void @{name}(ptr %frame)")
+        function.finish(f"{'' if program is whole else 'internal '}void @{name}(ptr %frame)")
 
     def text(self) -> str:
         # Without these, LLVM splits 512-bit vectors in two on CPUs that prefer 256.
@@ -132,6 +146,17 @@ class _Function(MemoryWriter):
     def _enter(self, label: str, branch: str) -> None:
         self.lines += [f"  br {branch}", f"{label}:"]
         self.label, self.loaded = label, {}
+
+    def hand_over(self, callee: str, condition: Expr | None) -> None:
+        """Call another version with the same frame. With a condition, do so where it holds, and then return."""
+        call = f"  call void @{callee}(ptr %frame)"
+        if condition is None:
+            self.lines.append(call)
+            return
+        then, otherwise = self.fresh("then"), self.fresh("else")
+        self._enter(then, f"{self.statement_value(condition)}, label %{then}, label %{otherwise}")
+        self.lines += [call, "  ret void", f"{otherwise}:"]
+        self.label = otherwise
 
     def block(self, body: Body) -> None:
         """Emit a block. Values computed inside it are not reused afterwards, since it may not have run."""
@@ -221,7 +246,7 @@ class _Function(MemoryWriter):
         self.block(statement.otherwise)
         self._enter(end, f"label %{end}")
 
-    def _loop(self, var: Var, start: str, stop: str, body: Body) -> None:
+    def _loop(self, var: Var, start: str, stop: str, body: Body, step: str = "1") -> None:
         if self.module.has_sizes:
             self._hoist(body)
         head, latch, end, before = self.fresh("loop"), self.fresh("next"), self.fresh("end"), self.label
@@ -231,7 +256,7 @@ class _Function(MemoryWriter):
         self.block(body)
         del self.indices[var]
         self._enter(latch, f"label %{latch}")
-        self.lines.append(f"  %{latch}.i = add nuw nsw i64 {counter}, 1")
+        self.lines.append(f"  %{latch}.i = add nuw nsw i64 {counter}, {step}")
         self._enter(end, f"i1 {self.emit(f'icmp slt i64 %{latch}.i, {stop}')}, label %{head}, label %{end}")
 
     def _hoist(self, body: Body) -> None:
@@ -246,7 +271,10 @@ class _Function(MemoryWriter):
                     self.hoist_access(access, getattr(statement, "lane", None))
 
     def _parallel(self, loop: For) -> None:
-        """Outline the loop. Each OpenMP thread takes one run of iterations, and its own part of the scratch."""
+        """Outline the loop. Each OpenMP thread takes one run of iterations, and its own part of the scratch.
+
+        Iterations whose work grows, as along a diagonal, are dealt out in turn.
+        """
         module = self.module
         names = _outside_buffers(loop.body)
         variables = [var for var, value in self.indices.items() if isinstance(var, Var) and value.lanes == 1]
@@ -266,11 +294,14 @@ class _Function(MemoryWriter):
         offset = worker.emit(f"mul i64 {me}, {_scratch_bytes(loop.body, 1)}")
         worker.scratch = worker.emit(f"getelementptr i8, ptr {worker.field('ptr', len(captured) - 1)}, i64 {offset}")
         jobs = worker.statement_value(loop.extent).name
-        start, stop = (
-            worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {jobs}')}, {team}")
-            for n in (me, worker.emit(f"add i64 {me}, 1"))
-        )
-        worker._loop(loop.var, start, stop, loop.body)
+        if note(loop.notes, "interleave"):
+            worker._loop(loop.var, me, jobs, loop.body, team)
+        else:
+            start, stop = (
+                worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {jobs}')}, {team}")
+                for n in (me, worker.emit(f"add i64 {me}, 1"))
+            )
+            worker._loop(loop.var, start, stop, loop.body)
         module.count += 1
         name = f"parallel{module.count}"
         worker.finish(f"internal void @{name}(ptr %frame)")

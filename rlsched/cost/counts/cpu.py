@@ -12,6 +12,7 @@ from rlsched.schedule.access import Pattern, pattern
 from rlsched.schedule.intrinsics import covered
 from rlsched.schedule.state import PARALLEL, VECTOR, Nest, note
 from rlsched.schedule.tile import group_cut, tile_cuts
+from rlsched.schedule.triangles import diagonal_of, needed_parts, share_passing
 from rlsched.space.facts import LINE_BYTES, WAY_BYTES
 from rlsched.targets import CpuTarget
 
@@ -90,6 +91,8 @@ def count(schedule: Schedule, nest: Nest, target: CpuTarget, data_bytes: int) ->
             runs *= loop.extent if depth else 1
             if loop.kind is PARALLEL:
                 jobs, fill = loop.extent, _fill(owner, position)
+    needed = needed_parts(schedule.flow, schedule.workload.stored).get(nest.stage.name, diagonal_of(nest.stage)[0])
+    runs *= share_passing(needed)
     # The busiest thread's share of the work, where the last tiles are short.
     share = min(1.0, -(-jobs // target.threads) / jobs / fill) if jobs > 1 else 1.0
     machine = Machine(target.lanes, target.registers, target.threads, target.caches[0], target.caches[1])

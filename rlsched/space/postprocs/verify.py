@@ -69,6 +69,8 @@ def scratch_bytes(schedule: Schedule, nest: Nest) -> int:
 
 def verify_cpu(schedule: Schedule, target: Target) -> Schedule:
     assert isinstance(target, CpuTarget)
+    for other in filter(None, (schedule.rewritten.fallback, schedule.smaller)):
+        verify_cpu(other, target)
     for name, nest in schedule.nests.items():
         if nest.scope == SHARED or not _BOUND.isdisjoint([loop.kind for loop in nest.loops]):
             raise ScheduleError(f"{name} uses GPU threads or shared memory; use parallel, or a CUDA target")
@@ -84,6 +86,8 @@ def verify_cpu(schedule: Schedule, target: Target) -> Schedule:
 
 def verify_cuda(schedule: Schedule, target: Target) -> Schedule:
     assert isinstance(target, CudaTarget)
+    if schedule.rewritten.flags or schedule.smaller:
+        raise ScheduleError("only a CPU kernel can choose among schedules; leave out split_range and winograd")
     check_kernels([usage_of(schedule, root) for root in schedule.roots()], target)
     for name, nest in schedule.nests.items():
         if PARALLEL in [loop.kind for loop in nest.loops]:

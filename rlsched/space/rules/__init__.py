@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rlsched.errors import Error
 from rlsched.schedule import Schedule
+from rlsched.schedule.state import SERIAL
 from rlsched.space.decisions import Chooser, Phase, Rule, Then, check_custom
 from rlsched.space.rules.cpu_marking import mark_for_cpu
 from rlsched.space.rules.cpu_placement import choose_location
@@ -14,22 +15,32 @@ from rlsched.space.rules.cuda_staging import inline_into_readers, tile_transposi
 from rlsched.space.rules.cuda_tensor_cores import tile_for_tensor_cores
 from rlsched.space.rules.cuda_tiling import tile_for_cuda
 from rlsched.space.rules.graph import factor_reduction, fuse_epilogue, inline_elementwise
+from rlsched.space.rules.rewriting import Rewrite, block_attention, choose_winograd
 from rlsched.targets import Target
 
-__all__ = ["CrossThreadReduction", "sweeps"]
+__all__ = ["CrossThreadReduction", "Rewrite", "sweeps"]
 
 _CROSS_THREAD = CrossThreadReduction((4, 8, 16, 32, 64, 128, 256, 512, 1024), narrow_products=True)
 
 
-def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Phase]:
+def sweeps(target: Target, custom: Sequence[Rule] = (), may_fail: bool = True) -> list[Phase]:
     """The rules to apply, in order. Each visits every stage, consumers first.
 
     Custom rules see each stage after inlining and fusion. Once one changes the schedule, the rest skip that stage.
-    A `CrossThreadReduction` among them takes the place of the built-in one.
+    A `CrossThreadReduction` among them takes the place of the built-in one, and a `Rewrite` comes before all others.
+    Unless a schedule `may_fail`, no built-in rewrite is offered that needs a fallback.
     """
+    rewrites: list[Phase] = [rule for rule in custom if isinstance(rule, Rewrite)]
+    rewrites += [block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" else []
+    custom = [rule for rule in custom if not isinstance(rule, Rewrite)]
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
 
     def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
+        if (nest := schedule.nests[stage]).host is not None and stage in schedule.rewritten.stages:
+            if not any(loop.kind is not SERIAL for loop in nest.loops):  # Its rewrite has only placed it.
+                return Then(schedule, tile_for_cpu)
+        elif nest.host is None and any(schedule.rewritten.stages.intersection(loop.attached) for loop in nest.loops):
+            return schedule
         for rule in custom:
             made = len(choose.made)
             changed = rule(schedule, stage, choose)
@@ -47,7 +58,7 @@ def sweeps(target: Target, custom: Sequence[Rule] = ()) -> list[Phase]:
             return tile_for_cuda(schedule if is_replaced else _CROSS_THREAD(schedule, stage, choose), stage, choose)
         return Then(choose_location(schedule, stage, choose), tile_for_cpu)
 
-    common: list[Phase] = [inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
+    common: list[Phase] = [*rewrites, inline_elementwise, fuse_epilogue, factor_reduction, schedule_stage]
     # On a GPU, elementwise stages are bound last, because a reduction attached to one decides its threads.
     return (
         [*common, mark_for_cpu]

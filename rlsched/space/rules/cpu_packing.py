@@ -56,6 +56,8 @@ class Packer(NamedTuple):
                 return Then(self._expand(schedule, read, choose), Packer(*self[:4], number + 1).pack_next)
             if read.is_masked or read.buffer.size < 64 or sum([o.buffer is read.buffer for o in uses.reads]) > 1:
                 continue
+            if (source := schedule.nests.get(read.buffer.name)) and source.host:
+                continue
             fixed = read.buffer.name in plan.constants
             in_lanes = any(read.plain_axis(dim) == plan.vector for dim in range(len(read.dims)))
             repeated = any(axis not in read.strides for axis in uses.reused)
@@ -143,8 +145,7 @@ class Packer(NamedTuple):
         inner = [(axis, units.get(axis, 1)) for axis, size in plan.registers.items() if size > units.get(axis, 0)]
         packing = tile_packing(read, schedule.nests[self.work], tile, inner + digits)
         tiled, steps = tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target, transposes)
-        nests = {**schedule.nests, copy: tiled}
-        return Schedule(schedule.workload, schedule.flow, nests, schedule.notes, schedule.trace + steps)
+        return schedule.but(nests={**schedule.nests, copy: tiled}, trace=schedule.trace + steps)
 
     def _loops_for(self, read: Access, nest: Nest) -> dict[str, str]:
         """The loops at which a copy would be read more than once."""

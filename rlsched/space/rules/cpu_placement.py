@@ -18,6 +18,9 @@ from rlsched.space.facts import Copy
 from rlsched.space.postprocs.verify import scratch_bytes
 from rlsched.targets import CpuTarget
 
+# What the stages inside one root may take for each thread. Only a rewrite's blocks go up to the verifier's limit.
+USUAL_SCRATCH = 1 << 20
+
 
 class _Site(NamedTuple):
     """A host's loop. The stage runs `runs` times there, each time over a region of these sizes."""
@@ -29,10 +32,10 @@ class _Site(NamedTuple):
 
 
 def scratch_left(schedule: Schedule, nest: Nest) -> int:
-    """The bytes that may still be attached inside the nest's root, under the verifier's usual limit."""
+    """The bytes that may still be attached inside the nest's root."""
     while nest.host is not None:
         nest = schedule.nests[nest.host]
-    return CpuTarget.max_scratch_bytes - scratch_bytes(schedule, nest)
+    return USUAL_SCRATCH - scratch_bytes(schedule, nest)
 
 
 def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
@@ -45,6 +48,7 @@ def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
     reader = schedule.nests[consumers[-1].name]
     whole, default = math.prod(nest.sizes), "root"
     room = scratch_left(schedule, reader) * whole // sum([output.nbytes for output in nest.stage.outputs])
+    budget, cases = min(USUAL_SCRATCH, target.max_scratch_bytes), pattern(nest.stage).cases
     sites = {"root": _Site("", "", nest.sizes, 1)}
     for host in reversed([reader, *(host for host, _ in schedule.hosts(reader))]):
         runs = math.prod([loop.extent for loop in schedule.loops_around(host)])
@@ -53,10 +57,13 @@ def choose_location(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
             if (loop.extent == 1 and not loop.attached) or why_not_compute_at(schedule, nest, host, depth):
                 continue
             region = math.prod(sizes := region_sizes(schedule.flow, nest.stage, host, depth, "local"))
-            if region * runs <= 3 * whole and region <= room:
+            has_cases = all(
+                n == axis.extent for axis, n in zip(nest.stage.axes, sizes, strict=True) if axis.name in cases
+            )
+            if has_cases and region * runs <= 3 * whole and region <= room:
                 sites[name := f"{host.stage.name}.{loop.name}"] = _Site(host.stage.name, loop.name, sizes, runs)
                 # By default, each stage takes no more than its share of the scratch.
-                fits = 8 * region * len(nest.stage.outputs) * len(schedule.nests) <= target.max_scratch_bytes
+                fits = 8 * region * len(nest.stage.outputs) * len(schedule.nests) <= budget
                 work = region * nest.stage.points // whole
                 if fits and region * runs == whole and work >= 4 * target.lanes and not pattern(nest.stage).reused:
                     default = name

@@ -60,6 +60,9 @@ class Plan(_Decided):
     def if_cache(self, tile: Tile, name: str, size: int) -> Facts:
         return cut(self.sizes[name], size), self.axis(name), tile, self.block(self.blocked, {**self.caches, name: size})
 
+    def if_band(self, wholes: Mapping[str, int], name: str, size: int) -> Facts:
+        return cut(self.sizes[name], size), self.axis(name), self.block(None, {**wholes, name: size})
+
     def if_inner(self, name: str) -> Facts:
         span = self.caches.get(name, self.sizes[name])
         trips = -(-span // self.registers.get(name, 1))

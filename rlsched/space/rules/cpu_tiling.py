@@ -7,6 +7,7 @@ import functools
 import math
 
 from rlsched.ir.dtypes import DTYPE_BYTES
+from rlsched.ir.expr import Call, Const, Var
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, cache_write, compute_at, reorder, split, tensorize, unroll, vectorize
 from rlsched.schedule.access import pattern
@@ -17,6 +18,7 @@ from rlsched.space.rules import cpu_instructions
 from rlsched.space.rules.cpu_copies import vectorize_rows
 from rlsched.space.rules.cpu_expansion import choose_expansion
 from rlsched.space.rules.cpu_packing import Packer
+from rlsched.space.rules.cpu_placement import USUAL_SCRATCH
 from rlsched.space.rules.cpu_plan import Plan
 from rlsched.targets import CpuTarget
 
@@ -57,16 +59,23 @@ def _choose_registers(plan: Plan, choose: Chooser) -> Plan:
     size, is_spatial = sizes[vector], vector in uses.write.strides
     if use and use.rows:
         return _choose_matrices(plan, {axis: use.extents[axis] for axis in (vector, use.rows)}, choose)
-    counts = _VECTORS if reused and is_spatial else (1, 2, 4, 8) if reduces else (1, 2, 4)
+    counts = _VECTORS if reused and is_spatial else (1, 2, 4, 8) if reduces else (1,) if uses.cases else (1, 2, 4)
     widths = [n * lanes for n in counts if n <= target.max_vectors and (n - 1) * lanes < size]
     if size <= lanes:
         widths = [vector_width(size, lanes)]
+    # A vector that straddled two blocks of a buffer's layout would be gathered.
+    blocks = [
+        b.block for own in (*uses.reads, uses.write) for b in own.buffer.layout if own.plain_axis(b.dim) == vector
+    ]
+    widths = [width for width in widths if max(blocks, default=1) % width == 0] or widths
     if use:
         widths = sorted({width + -width % use.extents[vector] for width in widths})
     default = nearest(widths, lanes * (target.registers // 8 if reduces and (is_spatial or not reused) else 1))
     describe = functools.partial(plan.if_register, vector)
     width = choose(Topic.VECTOR_WIDTH, stage, "vector_width", widths, default, widths[0], describe)
 
+    if uses.cases:
+        return plan.but(registers={**{axis: sizes[axis] for axis in uses.cases if axis != vector}, vector: width})
     plan, room = plan.but(registers={vector: width}), target.registers // -(-width // lanes)
     spatial = reused or [axis.name for axis in work.axes]
     rows = [axis for axis in reversed(spatial) if axis != vector and axis in sizes]
@@ -134,7 +143,25 @@ def _choose_caches(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) 
             describe = functools.partial(plan.if_cache, tile, axis)
             size = choose(Topic.CACHE_TILE, stage, f"cache.{axis}", shares, default, shares[-1], describe)
             plan = plan.but(caches={**plan.caches, axis: size})
+    elif not work.reducer and schedule.nests[stage].host is None:
+        plan = _choose_bands(plan, schedule, choose)
     return Then(schedule, functools.partial(_choose_order, plan))
+
+
+def _choose_bands(plan: Plan, schedule: Schedule, choose: Chooser) -> Plan:
+    """A stage that reads a rewrite's tiles goes through bands of whole ones, in which their stages can be computed."""
+    sizes, work = plan.sizes, plan.stage
+    for load in (own for own in work.loads if own.buffer.name in schedule.rewritten.stages):
+        for dim, index in enumerate(load.indices):
+            match index:
+                case Call(op="floordiv", args=(Var(name=axis), Const(value=tile))) if axis in sizes:
+                    inside = {own.name for index in load.indices[dim:] for own in index.vars} & sizes.keys()
+                    wholes = {own: _shares(sizes[own], plan.registers.get(own, 1))[-1] for own in sorted(inside)}
+                    options = _shares(sizes[axis], math.lcm(tile, plan.registers.get(axis, 1)))
+                    describe = functools.partial(plan.if_band, wholes, axis)
+                    size = choose(Topic.CACHE_TILE, work.name, "band", options, options[0], options[-1], describe)
+                    return plan.but(caches={**wholes, axis: size}, outer=axis)
+    return plan
 
 
 def _choose_order(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
@@ -145,7 +172,7 @@ def _choose_order(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -
     movable = {*caches, vector} if caches else spatial if uses.reused or _crossing(work, vector) else ()
     spans = {axis: caches.get(axis, sizes.get(axis, 1)) for axis in spatial if axis in movable}
     # By default a panel of the vector operand stays in cache, while the rows go by.
-    rows_go_by = bool(caches) and vector == next(iter(caches))
+    rows_go_by = bool(caches and uses.reused) and vector == next(iter(caches))
     inner = outer = ""
     if options := [axis for axis, span in spans.items() if span > plan.registers.get(axis, 1)]:
         default = options[-2 if rows_go_by and options[-1] == vector and len(options) > 1 else -1]
@@ -154,9 +181,9 @@ def _choose_order(plan: Plan, schedule: Schedule, stage: str, choose: Chooser) -
     if options := [axis for axis in spatial if axis in caches and caches[axis] < sizes[axis]]:
         default = vector if rows_go_by and vector in options else options[0]
         outer = choose(Topic.ORDER, stage, "outermost", options, default, options[0], plan.if_outer)
-    plan = plan.but(inner=inner, outer=outer)
+    plan = plan.but(inner=inner, outer=outer or plan.outer)
     can_cache = plan.blocked and _can_cache(schedule, stage)
-    fits = math.prod(caches.values()) * DTYPE_BYTES[work.values[0].dtype] <= CpuTarget.max_scratch_bytes
+    fits = math.prod(caches.values()) * DTYPE_BYTES[work.values[0].dtype] <= USUAL_SCRATCH
     if plan.blocked and not _holds_sums(work):
         if not fits:
             return _tiled(schedule, stage, plan.but(blocked=None))
@@ -236,6 +263,8 @@ def _vector_axes(stage: Stage, extents: tuple[tuple[str, int], ...], lanes: int)
         for axis, size in sizes.items()
         if any(access.strides.get(axis) == 1 for access in accesses) or (axis in uses.reused and size >= lanes)
     ]
+    if uses.cases and (others := [axis for axis in sizes if axis not in uses.cases]):
+        return others[-1:]
 
     def cost(axis: str) -> float:
         strided = sum(read.rate for read in uses.reads if read.strides.get(axis, 1) != 1)

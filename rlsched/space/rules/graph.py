@@ -12,7 +12,7 @@ from rlsched.ir.ranges import stage_at
 from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, inline, reverse_inline, rfactor
 from rlsched.schedule.access import pattern
-from rlsched.schedule.stages import reads_in_order, why_not_inline, why_not_reverse_inline
+from rlsched.schedule.stages import reads_in_order, why_not_inline, why_not_reverse_inline, why_tied
 from rlsched.space import facts
 from rlsched.space.decisions import Chooser, Topic, nearest
 from rlsched.space.facts import Copy, Cut, Jobs
@@ -33,7 +33,7 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
         return schedule
     producer, own = nest.stage, pattern(nest.stage)
     consumers = schedule.flow.consumers[stage]
-    if any(own.cost + pattern(consumer).cost > _LARGEST for consumer in consumers):
+    if own.cases or any(own.cost + pattern(consumer).cost > _LARGEST for consumer in consumers):
         return schedule
     value = producer.values[0]
     masked = any(read.is_masked for read in own.reads)
@@ -114,7 +114,7 @@ def fuse_epilogue(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
 def factor_reduction(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     """Offer to cut a long reduction into parts where its outputs are too few to occupy the device."""
     work, target = stage_at(schedule.nests[stage].stage, schedule.workload.samples[-1].sizes), choose.target
-    if not work.reducer or work.group:
+    if not work.reducer or work.group or why_tied(schedule.nests[stage]):
         return schedule
     outputs = math.prod(axis.extent for axis in work.axes)
     length = work.points // outputs

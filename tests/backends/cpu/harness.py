@@ -87,6 +87,7 @@ def run(schedule, target, inputs, passes=(), at_end=True, instrumented=False, ap
     Whole intermediates share one fenced scratch area, or with `apart` each has fences of its own.
     """
     sizes = sizes_of(schedule.workload, inputs)
+    apart = apart and not (schedule.rewritten.flags or schedule.smaller)  # Their versions share one frame.
     workload, memory, intermediates = schedule.workload.at(sizes), Fenced(at_end), []
 
     def as_outputs(program):

@@ -31,6 +31,9 @@ _SPECS = (
     "norm:m={m},n={long}",
     "matrix_norms:b={r},m={m},n={n}",
     "attention:b={s},seq={m},dim={c},causal={flag}",
+    "attention:b={s},seq={n},keys={k},dim={c},causal={flag}",
+    "conv2d:n={s},h={side},w={m},ci={deep},co={deep},kernel=3,padding={p},bias={flag},channels_last={dynamic}",
+    "conv1d:n=1,w={large},ci=12,co={deep},kernel={odd},padding={p},channels_last={flag}",
     "head_scores:b={s},seq={m},heads={r},dim={k}",
     "conv1d:n={s},w={n},dilation={r}," + _CONVOLUTION,
     "conv2d:n=1,h={h},w={n},bias=1,activation=relu," + _CONVOLUTION,
@@ -86,6 +89,7 @@ def _library_workload(rng):
         sizes |= {"h": rng.randint(1, 7), "r": rng.randint(1, 3), "s": rng.randint(1, 2), "p": rng.randint(0, 1)}
         sizes |= {"flag": rng.randint(0, 1), "wide": rng.randint(5, 70), "long": rng.choice((97, 128, 1009, 8209))}
         sizes |= {"large": rng.randint(90, 140), "larger": rng.choice((128, 131, 200, 257))}
+        sizes |= {"side": rng.randint(3, 13), "deep": rng.randint(12, 20), "odd": rng.choice((3, 5))}
         try:
             spec, dtype = rng.choice(_SPECS), rng.choice(["float32"] * 6 + ["bfloat16", "float16"])
             if rng.random() < 0.25:

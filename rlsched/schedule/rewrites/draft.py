@@ -1,0 +1,68 @@
+"""What a rewrite works with: the definitions of the tensors that a stage reads, and the stages that it adds."""
+
+from collections.abc import Callable, Sequence
+
+from rlsched.errors import ScheduleError, suggest
+from rlsched.ir.buffer import Buffer
+from rlsched.ir.dtypes import wide
+from rlsched.ir.expr import TRUE, Expr, Load, Symbol, Var, cast
+from rlsched.ir.rewrite import rewrite_loads, substitute, zero_unless
+from rlsched.ir.sizes import length_of
+from rlsched.ir.stage import REDUCERS, Stage, make_axes
+from rlsched.schedule.stages import fresh_name
+from rlsched.schedule.state import Dataflow
+
+_DEEPEST = 64  # operations in an expression that definitions are still substituted into
+
+
+class Draft:
+    """The stages that are to replace one. `flags` are those whose result, if it is not zero, says that they failed."""
+
+    def __init__(self, flow: Dataflow, replaced: Stage) -> None:
+        self.flow, self._replaced = flow, replaced
+        self.stages: list[Stage] = []
+        self.flags: list[Buffer] = []
+
+    def compute(self, axes: Sequence[Var], value: Expr, name: str = "") -> Load:
+        """Add a stage with a dimension for each of `axes`, and return its element at them."""
+        return self._add(axes, (), None, value, name)
+
+    def reduce(self, reducer: str, axes: Sequence[Var], over: Sequence[Var], value: Expr, name: str = "") -> Load:
+        """As `compute`, of the "sum", "prod", "max" or "min" of `value` along the axes `over`."""
+        if reducer not in (known := ("sum", "prod", "max", "min")):
+            raise ScheduleError(f"unknown reducer {reducer!r}; {suggest(str(reducer), known)}")
+        return self._add(axes, over or [Var("unit", 1)], reducer, cast(value, wide(value.dtype)), name)
+
+    def _add(self, axes: Sequence[Var], over: Sequence[Var], reducer: str | None, value: Expr, name: str) -> Load:
+        if strays := sorted(own.name for own in value.vars.difference(axes, over) if not isinstance(own, Symbol)):
+            raise ScheduleError(f"a new stage's value uses the axis {strays[0]}; list it among the stage's axes")
+        shape = [length_of(axis) for axis in axes]
+        spatial, inner = make_axes(shape), make_axes([length_of(axis) for axis in over], reduces=True)
+        value = substitute(value, dict(zip([*axes, *over], spatial + inner, strict=True)))
+        label = fresh_name(self.flow, f"{self._replaced.name}_{name or len(self.stages)}")
+        output, combine = Buffer.dense(label, shape, value.dtype), REDUCERS[reducer](value.dtype) if reducer else None
+        self.stages.append(Stage((output,), spatial, (value,), inner, combine, None))
+        return output[list(axes)]
+
+    def producer(self, load: Load) -> Stage | None:
+        """The stage that makes a tensor, unless that is an input or a stage of several values."""
+        stage = self.flow.producer.get(load.buffer)
+        return stage if stage and len(stage.values) == 1 and stage.epilogue is None else None
+
+    def definition(self, load: Load, over: Sequence[Expr] = ()) -> Expr:
+        """Its producer's value at the load's indices. For a reduction, that is the term at `over`."""
+        if not (stage := self.producer(load)) or len(over) != len(stage.reduce_axes):
+            raise ScheduleError(f"{load.buffer.name} has no definition with {len(over)} reduction axes")
+        value = substitute(stage.values[0], dict(zip(stage.all_axes, (*load.indices, *over), strict=True)))
+        return value if load.mask is TRUE else zero_unless(value, load.mask)
+
+    def expanded(self, value: Expr, wanted: Callable[[Stage], bool] = lambda _: True) -> Expr:
+        """With the definition of each elementwise stage in place of its element."""
+
+        def expand(load: Load) -> Expr:
+            stage = self.producer(load)
+            return self.definition(load) if stage and not stage.reducer and wanted(stage) else load
+
+        while value.depth < _DEEPEST and (deeper := rewrite_loads(value, expand)) is not value:
+            value = deeper
+        return value

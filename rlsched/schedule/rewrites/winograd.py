@@ -1,0 +1,212 @@
+"""Winograd's convolution, which computes each tile of outputs with fewer multiplications than it has taps.
+
+Each tile of the input and each filter is transformed, the two are multiplied point by point and summed over the
+channels, and the sums are transformed back. The transforms evaluate and interpolate polynomials (Lavin and Gray, 2016).
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlsched.ir.expr import TRUE, ZERO, Call, Expr, Load, Var, as_expr, call, const, select, terms_of
+from rlsched.ir.rewrite import substitute
+from rlsched.ir.sizes import axis_of, length_of
+from rlsched.ir.stage import REDUCERS, Stage
+from rlsched.schedule.rewrites.draft import Draft
+
+TILES = (2, 4)
+# By the side of an input tile, where the polynomials are evaluated, beside infinity. Points near 1 and -1 keep the
+# transforms well conditioned, and these are exact in float32. A larger tile would lose too many digits.
+_POINTS = {4: (0, 1, -1), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+# A tile's rounding error follows its largest input, also in the outputs whose windows leave that out. It stays well
+# within the tolerance while no pixel's norm is more than this many times the median.
+_OUTLIER = 64
+_LARGEST_SQUARE = 1e36  # Below it, no transform overflows.
+
+Matrix = list[list[float]]
+
+
+class Window(NamedTuple):
+    """Dimension `dim` of the data is read at `place + tap`."""
+
+    dim: int
+    place: Var
+    tap: Var
+
+
+class Convolution(NamedTuple):
+    """A sum of `data * weights` over `channel`, the windows' taps and any other reduction axes."""
+
+    data: Load
+    weights: Load
+    windows: tuple[Window, ...]
+    channel: Var
+    filters: tuple[Var, ...]  # the spatial axes that the data does not move with
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        """The sides of an output tile that it can have."""
+        return tuple(n for n in TILES if all(n + own.tap.extent - 1 in _POINTS for own in self.windows))
+
+    def saving(self, tile: int) -> float:
+        """The direct sum's multiplications over Winograd's."""
+        return math.prod(
+            place.extent * tap.extent / (-(-place.extent // tile) * (tile + tap.extent - 1))
+            for _, place, tap in self.windows
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def convolution_of(stage: Stage) -> Convolution | None:
+    """Of more than two windows, the last two are taken."""
+    value = stage.values[0]
+    if stage.reducer != REDUCERS["sum"]("float32") or not (isinstance(value, Call) and value.op == "mul"):
+        return None
+    for data, weights in (value.args, value.args[::-1]):
+        if not (isinstance(data, Load) and isinstance(weights, Load)) or value.looks_up:
+            return None
+        windows = tuple(own for dim in range(len(data.indices)) if (own := _window(stage, data, weights, dim)))[-2:]
+        alone = {var for index in data.indices if len(index.vars & {*stage.reduce_axes}) == 1 for var in index.vars}
+        channels = [axis for axis in stage.reduce_axes if axis in alone & weights.vars]
+        channels = [axis for axis in channels if axis not in [own.tap for own in windows]]
+        filters = tuple(axis for axis in stage.axes if axis in weights.vars - data.vars)
+        if windows and channels and data is data.buffer[data.indices]:
+            return Convolution(data, weights, windows, max(channels, key=lambda axis: axis.extent), filters)
+    return None
+
+
+def _window(stage: Stage, data: Load, weights: Load, dim: int) -> Window | None:
+    terms = dict(terms_of(data.indices[dim])[0])
+    places, taps = ([axis for axis in own if terms.get(axis) == 1] for own in (stage.axes, stage.reduce_axes))
+    if not (len(places) == len(taps) == 1 and len(terms) == 2):
+        return None
+    (place,), (tap,) = places, taps
+    is_shared = any(index.vars & {place, tap} for n, index in enumerate(data.indices) if n != dim)
+    is_filtered = tap in weights.vars and place not in weights.vars
+    return Window(dim, place, tap) if is_filtered and not is_shared and tap.limit is None and tap.extent > 2 else None
+
+
+def winograd(stage: Stage, draft: Draft, tile: int) -> Expr | None:
+    """`tile` is the side of a tile of outputs."""
+    if not (found := convolution_of(stage)) or tile not in found.tiles:
+        return None
+    windows, weights, filters = found.windows, found.weights, found.filters
+    taps, places = [own.tap for own in windows], [own.place for own in windows]
+    inward, of_filters, outward = zip(*(_matrices(tile, tap.extent) for tap in taps), strict=True)
+    points = [Var(f"point{n}", tile + tap.extent - 1) for n, tap in enumerate(taps)]
+    tiles = [axis_of(f"tile{n}", (length_of(place) + tile - 1) // tile) for n, place in enumerate(places)]
+    batch = [axis for axis in stage.axes if axis.extent > 1 and axis not in (*places, *filters)]
+    over = [axis for axis in stage.reduce_axes if axis.extent > 1 and axis not in taps]
+
+    _watch(draft, found, found.data, "data")
+    _watch(draft, found, weights, "weights")
+    data = _transformed_data(draft, found, inward, points, tiles)
+    each = _transform(of_filters, points, lambda at: substitute(weights, dict(zip(taps, map(const, at), strict=True))))
+    kept = [axis for axis in (*batch, *over, *filters) if axis in weights.vars]
+    term = data * draft.compute([*points, *kept], each, "filters")
+    sums = draft.reduce("sum", [*points, *batch, *tiles, *filters], over, term, "sums")
+
+    offsets = [Var(f"offset{n}", tile) for n in range(len(windows))]
+    pixel = _transform(outward, offsets, lambda at: substitute(sums, dict(zip(points, map(const, at), strict=True))))
+    pixels = draft.compute([*batch, *itertools.chain(*zip(tiles, offsets, strict=True)), *filters], pixel, "pixels")
+    digits = [digit for place in places for digit in (place // tile, place % tile)]
+    return Load(pixels.buffer, (*batch, *digits, *filters), TRUE)
+
+
+def _transformed_data(
+    draft: Draft, found: Convolution, matrices: Sequence[Matrix], points: list[Var], tiles: list[Var]
+) -> Load:
+    """It is read from a copy that is padded to whole tiles, and has its channels last."""
+    data, windows = found.data, found.windows
+    rest = [dim for dim, index in enumerate(data.indices) if index.vars and dim not in [own.dim for own in windows]]
+    *before, last = rest = sorted(rest, key=lambda dim: found.channel in data.indices[dim].vars)
+    axes, index, tile = {dim: axis_of(f"dim{dim}", data.buffer.dims[dim]) for dim in rest}, list(data.indices), 0
+    for dim in rest:
+        index[dim] = axes[dim]
+    for (dim, place, tap), point, count in zip(windows, points, tiles, strict=True):
+        tile = point.extent - tap.extent + 1
+        axes[dim] = axis_of(f"dim{dim}", length_of(count) * tile + tap.extent - 1)
+        index[dim] += axes[dim] - place - tap
+    order = [*before, *(own.dim for own in windows), last]
+    padded = draft.compute([axes[dim] for dim in order], _source(draft, data.buffer[index]), "padded").buffer
+
+    def element(at: Sequence[int]) -> Expr:
+        inside = [count * tile + step for count, step in zip(tiles, at, strict=True)]
+        return Load(padded, (*(axes[dim] for dim in before), *inside, axes[last]), TRUE)
+
+    outer = [axes[dim] for dim in before]
+    result = draft.compute([*points, *outer, *tiles, axes[last]], _transform(matrices, points, element), "data")
+    indices = (*points, *(data.indices[dim] for dim in before), *tiles, data.indices[last])
+    return result.buffer[indices]
+
+
+def _source(draft: Draft, load: Load) -> Expr:
+    """The element that a chain of copies and paddings passes on."""
+    return draft.expanded(load, lambda stage: isinstance(stage.values[0], Load) and not stage.values[0].looks_up)
+
+
+def _watch(draft: Draft, found: Convolution, load: Load, name: str) -> None:
+    """Add a flag for an image or a filter that has an outlier, an infinity or a NaN."""
+    source = own if isinstance(own := _source(draft, load), Load) else load
+    axes = [axis_of(f"dim{dim}", size) for dim, size in enumerate(source.buffer.dims)]
+    moving = [(axis, index.vars) for axis, index in zip(axes, source.indices, strict=True) if axis.extent > 1]
+    channels = [axis for axis, used in moving if found.channel in used]
+    pixels = [axis for axis, used in moving if used & {own.tap for own in found.windows} and axis not in channels]
+    images = [axis for axis, _ in moving if axis not in (*channels, *pixels)]
+    element = source.buffer[axes]
+    square = draft.reduce("sum", images + pixels, channels, element * element, f"{name}_norms")
+    peak = draft.reduce("max", images, pixels, square, f"{name}_peak")
+    vote = select(square > 0, select(square * float(_OUTLIER**2) >= peak, 1.0, -1.0), 0.0)
+    is_ordinary = (draft.reduce("sum", images, pixels, vote, f"{name}_votes") >= 0) & (peak < _LARGEST_SQUARE)
+    draft.flags.append(draft.reduce("max", (), images, select(is_ordinary, 0.0, 1.0), f"{name}_flag").buffer)
+
+
+@functools.cache
+def _matrices(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    """The transforms of the data, of a filter, and of the sums. Each row gives one result."""
+    points = _POINTS[tile + taps - 1]
+    others = [[other for other in points if other != point] for point in points]
+    data = [[*np.poly(roots)[::-1].tolist(), 0.0][: len(points) + 1] for roots in (*others, points)]
+    scales = [math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)]
+    filters = [[point**n / scale for n in range(taps)] for point, scale in zip(points, scales, strict=True)]
+    sums = [[*(point**n for point in points), float(n == tile - 1)] for n in range(tile)]
+    return data, [*filters, [float(n == taps - 1) for n in range(taps)]], sums
+
+
+def _transform(matrices: Sequence[Matrix], axes: Sequence[Var], element: Callable[[Sequence[int]], Expr]) -> Expr:
+    """Apply one matrix along each axis. Each value of an axis selects its row, so that unrolling drops the zeros."""
+    if not axes:
+        return element(())
+    matrix, axis = matrices[-1], axes[-1]
+    columns = [
+        _transform(matrices[:-1], axes[:-1], lambda at, n=n: element((*at, n)))  # type: ignore[misc]
+        for n in range(len(matrix[0]))
+    ]
+    # The rows for opposite points share their even and their odd part, and the sums' transform adds them in pairs.
+    groups = [(n + 1) // 2 if len(matrix) < len(columns) else n % 2 for n in range(len(columns))]
+    *rows, result = [_combination(row, columns, groups) for row in matrix]
+    for n, row in reversed(list(enumerate(rows))):
+        result = select(call("eq", axis, n), row, result)
+    return result
+
+
+def _combination(factors: Sequence[float], values: Sequence[Expr], groups: Sequence[int]) -> Expr:
+    """The sum of the products, with a common factor taken out of each group."""
+    parts = []
+    for group in sorted(set(groups)):
+        if terms := [(f, value) for f, value, own in zip(factors, values, groups, strict=True) if f and own == group]:
+            common = terms[-1][0]
+            parts.append((common, _sum([(factor / common, value) for factor, value in terms])))
+    return _sum(parts)
+
+
+def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
+    total: Expr = ZERO
+    for factor, value in sorted(terms, key=lambda term: term[0] != 1):
+        term = value if factor == 1 else value * as_expr(float(factor))
+        total = term if total is ZERO else total - value if factor == -1 else total + term
+    return total
