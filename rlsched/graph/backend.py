@@ -1,5 +1,6 @@
 """The entry point of `torch.compile(model, backend="rlsched")`, and when a graph is compiled for which sizes."""
 
+from rlsched.graph.report import Summary
 import collections
 import contextlib
 import functools
@@ -102,6 +103,7 @@ class _Dispatcher:
         self.is_open = bool(graph.variation)
         self._refusal = refused(graph.refusal) if graph.refusal else None
         self._compiled: list[Compilation] = []  # those that leave the least to PyTorch first
+        self._steady: tuple[Callable[[Sequence[Any]], Any], Summary] | None = None  # the only plan's quick call
         self._thread: threading.Thread | None = None
         self._failure: str | None = None  # of that thread, after which none is started
         self._counts: collections.Counter[Call] = collections.Counter()
@@ -109,12 +111,17 @@ class _Dispatcher:
 
     def __call__(self, *given: Any) -> Any:
         model, arguments = calls.running() or self._model, self._graph.unwrapped(given)
+        if (steady := self._steady) and not self._hindrance(arguments) and (outputs := steady[0](arguments)):
+            model.count(None, steady[1], arguments, self._graph.constants)
+            return outputs
         outcome, reason, result = self._run(model, arguments)
         model.count(reason, outcome and outcome.summary, arguments, self._graph.constants)
         if outcome and outcome.warning:
             model.warn(*outcome.warning)
         if outcome and outcome.plan:
             model.note_compared(outcome.summary, outcome.plan.compared_bytes)
+            if not (reason or outcome.warning) and outcome.plan.quickly and self._graph.is_fixed:
+                self._steady = outcome.plan.quickly, outcome.summary
         return result
 
     def rest(self) -> None:
@@ -136,6 +143,7 @@ class _Dispatcher:
                         return outcome, None, outcome.plan(arguments, sizes)
                     except OutgrownWeight:
                         self._graph.packs_int4, self._is_urgent, self._compiled = False, True, []
+                        self._steady = None
                         return self._run(model, arguments)
                 reason = outcome.reason or _WRITES_A_WEIGHT
             elif not (reason := self._why_not_yet(call) or self._widen(model, arguments, call)):
@@ -150,7 +158,8 @@ class _Dispatcher:
     def _hindrance(self, arguments: Sequence[Any]) -> str | None:
         if internals.has_tangents() or internals.is_transforming():
             return NEEDS_TANGENTS
-        return _MISALIGNED if any(address(arguments[n]) % cuda.ALIGNMENT for n in self._graph.on_gpu) else None
+        on_gpu = self._graph.on_gpu
+        return _MISALIGNED if on_gpu and any(address(arguments[n]) % cuda.ALIGNMENT for n in on_gpu) else None
 
     def _why_not_yet(self, call: Call) -> str | None:
         if self._graph.on_gpu and torch.cuda.is_current_stream_capturing():

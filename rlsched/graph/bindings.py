@@ -80,6 +80,18 @@ class Bindings(dict[tuple[int, ...], Binding]):
             self[key] = new = new._replace(stamps=stamps, owners=owners, alarms=alarms, compared_bytes=compared)
             return new
 
+    def finder(self, positions: Mapping[Value, int]) -> Callable[[Sequence[Any]], Binding | None]:
+        """A quick `current` on a call's inputs, which gives None unless nothing has changed since that last ran."""
+        weights, watched = ([positions[value] for value in own] for own in (self._weights, self._watched))
+
+        def find(inputs: Sequence[Any]) -> Binding | None:
+            found = self.get(places([inputs[n] for n in weights]))
+            if found is None or not watched:
+                return found
+            return found if found.summary and summary([inputs[n] for n in watched]) == found.summary else None
+
+        return find
+
     def _key(self, tensors: Tensors) -> tuple[int, ...]:
         return places([tensors[value] for value in self._weights])
 

@@ -88,6 +88,7 @@ class Plan:
         self._bindings = Bindings(tape, executables, packing, returned.union(last), is_frozen)
         self._copied = [position for position, value in tape.inputs.items() if value in set(self._bindings.copied)]
         self.compared_bytes = 0  # of weights, by the latest call
+        self.quickly = self._quick_call()
 
     def release(self) -> None:
         """Free the packed weights and the arenas, until the next call."""
@@ -165,6 +166,38 @@ class Plan:
         # A graph that needs gradients has no plan, so an input that has them was detached on its way here.
         return tuple([y.detach() if getattr(y, "requires_grad", False) else y for y in outputs])
 
+    def _quick_call(self) -> Callable[[Sequence[Any]], tuple[Any, ...] | None] | None:
+        """For one stretch of CPU kernels of fixed sizes that only makes new tensors, a call with the least Python.
+
+        It gives None if the call needs the full path, as the first does and one after a change to a weight.
+        """
+        (step, *others), tape, refs = self._steps, self._tape, self._outputs.refs
+        is_plain = not (others or step.flags or tape.written or self._on_gpu or self._symbols or self._outputs.varies)
+        fresh = [value for value, _ in step.fresh]
+        if not (is_plain and refs == tape.outputs and [ref.value for ref, own in self._returned if own] == fresh):
+            return None
+        if len(refs) != len(fresh) or self._varying:
+            return None
+        positions = {value: n for n, value in tape.inputs.items()}
+        find, arenas, captured = self._bindings.finder(positions), self._arenas, tape.captured
+        positions |= {value: n - len(fresh) for n, value in enumerate(fresh)}
+        outside, forms = [positions[own] for own in step.outside], [(r.shape, r.strides, r.value.dtype) for r in refs]
+
+        def call(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+            if (binding := find(inputs := [*arguments, *captured])) is None:
+                return None
+            try:
+                block = arenas.pop()
+            except IndexError:
+                return None
+            forks.follow_torch()
+            inputs += (outputs := [internals.empty_on_cpu(*form) for form in forms])
+            binding.linked(())[0]([0, block.data_ptr(), *[inputs[n].data_ptr() for n in outside]])
+            arenas.append(block)
+            return tuple(outputs)
+
+        return call
+
     def _raise_faults(self, step: _Step, block: torch.Tensor, offsets: Mapping[Value, int]) -> None:
         """As in PyTorch, a GPU asserts on a bad index so that no call waits, and ignores a zero divisor."""
         for kind, flag in step.flags:
@@ -176,7 +209,7 @@ class Plan:
 
     def _take_arena(self, nbytes: int) -> torch.Tensor:
         with contextlib.suppress(IndexError):
-            if len(block := self._arenas.pop()) >= nbytes:
+            if (block := self._arenas.pop()).numel() >= nbytes:
                 return block
             del block
         return torch.empty(nbytes, dtype=torch.uint8, device=str(self._target) if self._on_gpu else "cpu")

@@ -87,6 +87,10 @@ class Variation:
     def __bool__(self) -> bool:
         return bool(self._readers)
 
+    @property
+    def reads_anything(self) -> bool:
+        return bool(self._readers or self._others)
+
     def call(self, arguments: Sequence[Any], rest: tuple[Any, ...]) -> Call:
         values = tuple([read(arguments) for read in self._readers.values()])
         return Call(values, (*rest, *[read(arguments) for read in self._others]))

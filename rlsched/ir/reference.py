@@ -1,5 +1,6 @@
 """The float64 reference: evaluates a workload with NumPy, and shares no code with lowering."""
 
+from rlsched.ir.rewrite import substituter
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 Window = dict[Var, range]
+Box = tuple[range, ...]
 Change = Callable[[np.ndarray], np.ndarray]
 
 
@@ -74,22 +76,71 @@ def evaluate(
         return [arrays.pop(b).astype(b.dtype if rounded else _wide(b.dtype), copy=False) for b in workload.outputs]
 
 
+def evaluate_boxes(
+    workload: Workload, inputs: Sequence[Any], boxes: Sequence[Sequence[Box]], disturb: Change | None = None
+) -> list[np.ndarray]:
+    """For each output, the elements of its boxes in a row, in its own dtype. Only what those depend on is computed.
+
+    The workload must have no scatter.
+    """
+    arrays, results = dict(zip(workload.inputs, map(np.asarray, inputs), strict=True)), []
+    # Pages that are never written take no memory.
+    arrays |= {b: np.zeros(b.shape, _wide(b.dtype)) for stage in workload.stages for b in stage.outputs}
+    done: set[tuple[Stage, Box]] = set()
+    with np.errstate(all="ignore"):
+        for output, own in zip(workload.outputs, boxes, strict=True):
+            for stage, box in (pair for box in own for pair in _needed(workload, output, box)):
+                if (stage, box) not in done:
+                    done.add((stage, box))
+                    found = _run_stage(stage, arrays, [_wide(b.dtype) for b in stage.outputs], disturb, box)
+                    for buffer, values in zip(stage.outputs, found, strict=True):
+                        is_disturbed = disturb and values.dtype == np.float64
+                        arrays[buffer][slices_of(box)] = disturb(values) if disturb and is_disturbed else values
+            results.append(np.concatenate([arrays[output][slices_of(box)].ravel() for box in own]).astype(output.dtype))
+    return results
+
+
+def slices_of(box: Box) -> tuple[Any, ...]:
+    return (*(slice(own.start, own.stop) for own in box), ...)
+
+
+def _needed(workload: Workload, output: Buffer, box: Box) -> list[tuple[Stage, Box]]:
+    """The stages that a box of the output depends on, producers first, each with a box around what is read of it."""
+    reads, found = {output: [box]}, list[tuple[Stage, Box]]()
+    for stage in reversed(workload.stages):
+        if not (wanted := [own for buffer in stage.outputs for own in reads.get(buffer, ())]):
+            continue
+        box = tuple(range(min(r.start for r in dim), max(r.stop for r in dim)) for dim in zip(*wanted, strict=True))
+        inside = substituter({a: Var(a.name, len(own)) + own.start for a, own in zip(stage.axes, box, strict=True)})
+        for load in stage.loads:
+            ends = zip(map(inside, load.indices), load.buffer.shape, strict=True)
+            read = tuple(range(min(max(at.lo, 0), size - 1), min(max(at.hi, 0), size - 1) + 1) for at, size in ends)
+            reads.setdefault(load.buffer, []).append(read)
+        found.append((stage, box))
+    return found[::-1]
+
+
 def _wide(dtype: str) -> Any:
     return np.float64 if is_float(dtype) else np.int64 if dtype == "index" else np.dtype(dtype)
 
 
 def _run_stage(
-    stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[Any], disturb: Change | None
+    stage: Stage, arrays: dict[Buffer, np.ndarray], dtypes: Sequence[Any], disturb: Change | None, box: Box = ()
 ) -> list[np.ndarray]:
+    """With a `box`, the results are that part alone."""
     axes, rank = stage.axes + stage.reduce_axes, len(stage.axes)
+    whole = {axis: range(axis.extent) for axis in axes} | dict(zip(stage.axes, box, strict=False))
+    sizes = [len(whole[axis]) for axis in stage.axes]
     start = [value.value for value in stage.reducer.identity] if stage.reducer else [0]
-    results = [np.full(stage.outputs[0].shape, value, dtype) for value, dtype in zip(start, dtypes, strict=True)]
+    results = [np.full(sizes, value, dtype) for value, dtype in zip(start, dtypes, strict=True)]
     products = _products(stage)
     factors = [factor for own in products for factor in own]
     temporaries = [factor.vars for factor in factors] + [frozenset(stage.axes)] if factors else [frozenset(axes)]
-    for window in _windows(axes, temporaries, _CHUNK if factors else min(_CHUNK, _SMALL_CHUNK)):
+    for window in _windows(whole, temporaries, _CHUNK if factors else min(_CHUNK, _SMALL_CHUNK)):
         shape = [len(window[axis]) for axis in axes]
-        place: Any = (*(slice(window[axis].start, window[axis].stop) for axis in stage.axes), ...)
+        place = slices_of(
+            tuple(range(window[a].start - whole[a].start, window[a].stop - whole[a].start) for a in stage.axes)
+        )
         value_of = _Values(window, arrays, (), disturb).of
         for own in products:
             total = _contract([np.asarray(value_of(factor), np.float64) for factor in own], shape, rank)
@@ -146,14 +197,14 @@ def _contract(factors: list[np.ndarray], shape: list[int], rank: int) -> np.ndar
     return np.reshape(total, [shape[dim] if dim in used else 1 for dim in range(rank)]) * repeats
 
 
-def _windows(axes: Sequence[Var], temporaries: list[frozenset[Var]], most: int) -> Iterator[Window]:
-    steps = {axis: axis.extent for axis in axes}
+def _windows(whole: Window, temporaries: list[frozenset[Var]], most: int) -> Iterator[Window]:
+    steps = {axis: len(own) for axis, own in whole.items()}
     for group in temporaries:
         while math.prod(steps[axis] for axis in group) > most:
-            longest = max((axis for axis in axes if axis in group), key=steps.__getitem__)
+            longest = max((axis for axis in whole if axis in group), key=steps.__getitem__)
             steps[longest] = -(-steps[longest] // 2)
-    for corner in itertools.product(*(range(0, axis.extent, steps[axis]) for axis in axes)):
-        yield {axis: range(at, min(at + steps[axis], axis.extent)) for axis, at in zip(axes, corner, strict=True)}
+    pieces = [[own[at : at + steps[axis]] for at in range(0, len(own), steps[axis])] for axis, own in whole.items()]
+    return (dict(zip(whole, parts, strict=True)) for parts in itertools.product(*pieces))
 
 
 def _combine(reducer: Reducer, left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:

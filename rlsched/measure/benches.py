@@ -22,23 +22,25 @@ class Case(NamedTuple):
     answers: list[Answer]
 
 
-def usual_cases(workload: Workload, allocate: AllocateHook | None) -> list[Case]:
+def usual_cases(workload: Workload, allocate: AllocateHook | None, may_sample: bool = False) -> list[Case]:
     """Those that every kernel must get right. A workload of fixed sizes has one."""
     timed = [sample.sizes for sample in workload.samples]
     untimed = [ranges.Sample(sizes, 0) for sizes in ranges.small_checks(workload) if sizes not in timed]
-    return cases_of(workload, [*workload.samples, *untimed], allocate)
+    return cases_of(workload, [*workload.samples, *untimed], allocate, may_sample)
 
 
-def cases_of(workload: Workload, samples: Sequence[ranges.Sample], allocate: AllocateHook | None) -> list[Case]:
+def cases_of(
+    workload: Workload, samples: Sequence[ranges.Sample], allocate: AllocateHook | None, may_sample: bool = False
+) -> list[Case]:
     """They have the same constants, so that a kernel is set up once."""
     cases: list[Case] = []
     for sizes, repeats in samples:
         fixed, constants = workload.at(sizes), {n: cases[0].inputs[n] for n in workload.constants} if cases else {}
         if allocate:
             inputs = [constants.get(n, own) for n, own in enumerate(_allocated(fixed, allocate))]
-            cases.append(Case(sizes, repeats, inputs, answers_for(fixed, inputs)))
+            cases.append(Case(sizes, repeats, inputs, answers_for(fixed, inputs, may_sample)))
         else:
-            cases.append(Case(sizes, repeats, *inputs_and_answers(fixed, constants)))
+            cases.append(Case(sizes, repeats, *inputs_and_answers(fixed, constants, may_sample)))
     return cases
 
 

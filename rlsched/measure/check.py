@@ -1,5 +1,6 @@
 """Checking a kernel: test inputs, the reference result, and poisoned outputs that reveal missing writes."""
 
+from rlsched.measure.samples import LARGE, boxes_of
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from rlsched.backends import cpu
 from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_float, is_integer, is_narrow, whole_numbers, wide
 from rlsched.ir.expr import COMPARISONS, Call, Load
-from rlsched.ir.reference import evaluate
+from rlsched.ir.reference import Box, evaluate, evaluate_boxes, slices_of
 from rlsched.ir.rewrite import loads, nodes
 from rlsched.ir.stage import Stage
 from rlsched.ir.workload import Workload
@@ -19,6 +20,7 @@ from rlsched.measure.comparison import mismatch, scale_of
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256
 _DISTURBANCE = 2e-5  # of a value: well above float32's rounding, and far below a narrow type's
+_PERIOD = 1_000_003  # A large input repeats this many values. It is prime, so no tile or row lines up with it.
 _JUMPS = (*COMPARISONS, "floor", "fmod")
 
 
@@ -32,18 +34,16 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
     has_angles = any(call.op in ("sin", "cos") for call in calls)
     arrays, tables = [], _table_sizes(workload)
     for buffer in workload.inputs:
+        shape = buffer.shape if buffer.size <= LARGE else (_PERIOD,)
         if buffer in tables:
             most = min(tables[buffer], 16) if has_angles else tables[buffer]
-            arrays.append(np.asarray(random.integers(most, size=buffer.shape), buffer.dtype))
+            arrays.append(np.asarray(random.integers(most, size=shape), buffer.dtype))
             continue
         if is_narrow(buffer.dtype) and is_integer(buffer.dtype):  # Only the ends of the range show saturation.
             low, high = whole_numbers(buffer.dtype)
-            arrays.append(
-                np.asarray(random.integers(1 if positive else low, high + 1, buffer.shape, np.int16), buffer.dtype)
-            )
+            arrays.append(np.asarray(random.integers(1 if positive else low, high + 1, shape, np.int16), buffer.dtype))
             continue
-        # In place, as the arrays may be huge.
-        values = np.asarray(random.standard_normal(buffer.shape, np.float32))
+        values = np.asarray(random.standard_normal(shape, np.float32))
         values += np.float32(0.1)
         if positive and buffer.dtype != "bool":
             np.abs(values, out=values)
@@ -56,7 +56,9 @@ def random_inputs(workload: Workload, positive: bool = False) -> list[np.ndarray
             values /= 16
         scaled = values if is_float(buffer.dtype) else values > 0 if buffer.dtype == "bool" else values * 4
         arrays.append(np.asarray(scaled, buffer.dtype))
-    return arrays
+    return [
+        own if own.size == b.size else np.resize(own, b.shape) for own, b in zip(arrays, workload.inputs, strict=True)
+    ]
 
 
 def _table_sizes(workload: Workload) -> dict[Buffer, int]:
@@ -72,21 +74,29 @@ def _table_sizes(workload: Workload) -> dict[Buffer, int]:
 
 
 class Answer(NamedTuple):
-    """An output's reference values, and how far the direction of the roundings inside the workload can move them."""
+    """An output's reference values, and how far the direction of the roundings inside the workload can move them.
+
+    With `boxes`, the values are of those alone, in a row.
+    """
 
     values: np.ndarray
     slack: Any = 0
+    boxes: Sequence[Box] = ()
 
 
-def answers_for(workload: Workload, inputs: Sequence[np.ndarray]) -> list[Answer]:
+def answers_for(workload: Workload, inputs: Sequence[np.ndarray], may_sample: bool = False) -> list[Answer]:
     """Near a tie, float32 and float64 may round a value to different narrow ones. Disturbing it shows the effect."""
-    if not any(_rounds_inside(workload, stage) for stage in workload.stages):
-        return list(map(Answer, evaluate(workload, inputs, rounded=True)))
-    up, down = (
-        evaluate(workload, inputs, True, functools.partial(_disturbed, np.random.default_rng(0), size))
-        for size in (_DISTURBANCE, -_DISTURBANCE)
-    )
-    return list(map(_between, up, down))
+    boxes = boxes_of(workload) if may_sample else None
+
+    def results(size: float) -> list[np.ndarray]:
+        disturb = functools.partial(_disturbed, np.random.default_rng(0), size) if size else None
+        return evaluate_boxes(workload, inputs, boxes, disturb) if boxes else evaluate(workload, inputs, True, disturb)
+
+    if any(_rounds_inside(workload, stage) for stage in workload.stages):
+        answers = list(map(_between, results(_DISTURBANCE), results(-_DISTURBANCE)))
+    else:
+        answers = list(map(Answer, results(0)))
+    return [answer._replace(boxes=own) for answer, own in zip(answers, boxes, strict=True)] if boxes else answers
 
 
 def _between(up: np.ndarray, down: np.ndarray) -> Answer:
@@ -118,18 +128,18 @@ def _disturbed(random: np.random.Generator, size: float, values: np.ndarray) -> 
 
 
 def inputs_and_answers(
-    workload: Workload, given: Mapping[int, np.ndarray] | None = None
+    workload: Workload, given: Mapping[int, np.ndarray] | None = None, may_sample: bool = False
 ) -> tuple[list[np.ndarray], list[Answer]]:
     """`given` has the values of some inputs, by position."""
 
     def drawn(positive: bool) -> list[np.ndarray]:
         return [(given or {}).get(n, own) for n, own in enumerate(random_inputs(workload, positive))]
 
-    answers = answers_for(workload, inputs := drawn(False))
+    answers = answers_for(workload, inputs := drawn(False), may_sample)
     if not all((answer.values < np.inf).all() for answer in answers if is_float(answer.values.dtype.name)):
         # Retry with positive inputs: NaN from a root or logarithm would hide mistakes. The -inf of a mask hides none.
         del inputs, answers
-        answers = answers_for(workload, inputs := drawn(True))
+        answers = answers_for(workload, inputs := drawn(True), may_sample)
     return inputs, answers
 
 
@@ -137,6 +147,13 @@ def _comparable(answer: np.ndarray, dtype: str) -> np.ndarray:
     """Rounded to an output's dtype, and held in one that every device has."""
     with np.errstate(over="ignore"):
         return answer.astype(dtype, copy=False).astype("uint8" if dtype == "bool" else wide(dtype), copy=False)
+
+
+def _has_poison(block: np.ndarray, itemsize: int) -> bool:
+    """One byte of it may be a true result, so bytes are taken eight at a time."""
+    size = 8 if itemsize == 1 else itemsize
+    words = block[: len(block) // size * size].view(f"uint{8 * size}")
+    return bool((words == int.from_bytes(bytes([_POISON] * size))).any())
 
 
 class Bench:
@@ -163,9 +180,12 @@ class Bench:
         self._outputs = arrays[len(inputs) :]
         self._answers = [
             xp.asarray(_comparable(own, buffer.dtype))
-            for (own, _), buffer in zip(answers, workload.outputs, strict=True)
+            for (own, *_), buffer in zip(answers, workload.outputs, strict=True)
         ]
-        self._limits = [(scale_of(values), xp.asarray(slack) if np.ndim(slack) else slack) for values, slack in answers]
+        self._limits = [
+            (scale_of(values), xp.asarray(slack) if np.ndim(slack) else slack) for values, slack, _ in answers
+        ]
+        self._boxes = [own.boxes for own in answers]
         self.addresses = [array.ctypes.data if xp is np else array.data.ptr for array in arrays]
         self.nbytes = 2 * sum(block.nbytes for block in self.blocks)
 
@@ -204,10 +224,14 @@ class Bench:
             block, output, answer = self.blocks[inputs + n], self._outputs[n].reshape(buffer.shape), self._answers[n]
             if (block[:_GUARD_BYTES] != _POISON).any() or (block[-_GUARD_BYTES:] != _POISON).any():
                 return f"it wrote outside {buffer.name}"
+            if boxes := self._boxes[n]:
+                if _has_poison(block[_GUARD_BYTES:-_GUARD_BYTES], buffer.itemsize):
+                    return f"it left part of {buffer.name} unwritten"
+                output = np.concatenate([output[slices_of(box)].ravel() for box in boxes])
             if buffer.dtype == "bfloat16":  # CuPy may lack the type.
                 output = (output.astype("uint32") << 16).view("float32")
             elif is_narrow(buffer.dtype):
                 output = output.view(buffer.dtype.replace("uint4", "uint8")).astype(answer.dtype)
             if wrong := mismatch(output, answer, *self._limits[n], buffer.dtype):
-                return buffer.name + wrong
+                return "a sample of " * bool(boxes) + buffer.name + wrong
         return None

@@ -52,6 +52,7 @@ class RunService:
         self.benches: dict[str, Benches] = {}
         self.data: list[Case] | None = None
         self.xp: Any = np
+        self.may_sample = target.kind == "cpu"  # On a GPU, a race between threads can spoil any one element.
         if isinstance(target, CpuTarget):
             self.timer: CpuTimer | CudaTimer = CpuTimer(target)
         else:
@@ -81,7 +82,7 @@ class RunService:
         """Compute the inputs and the reference on the host, which needs no lock on the device."""
         self.workload, self.data = workload, None
         if workload.key not in self.benches:
-            self.data = usual_cases(workload, self.allocate)
+            self.data = usual_cases(workload, self.allocate, self.may_sample)
 
     def place(self) -> None:
         """Put the prepared workload's arrays on the device."""
@@ -125,7 +126,9 @@ class RunService:
 
     def _why_wrong_at_the_top(self, artifact: Artifact) -> str | None:
         for sizes in large_checks(self.workload):
-            bench = Benches(self.workload, cases_of(self.workload, [Sample(sizes, 0)], self.allocate), self.xp)
+            bench = Benches(
+                self.workload, cases_of(self.workload, [Sample(sizes, 0)], self.allocate, self.may_sample), self.xp
+            )
             bench.poison()
             self.first_run(backends.load(artifact, self.target), bench)
             if reason := bench.why_wrong():

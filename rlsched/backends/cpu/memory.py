@@ -1,5 +1,7 @@
 """Loads and stores as LLVM instructions: scalar, adjacent, strided and masked."""
 
+from rlsched.targets.cpu import INSTRUCTION_SETS
+from rlsched.backends.cpu.interleaving import chains_of, interleaved
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -48,8 +50,9 @@ class MemoryWriter(ValueWriter):
         lane = run[0].lane
         self._quads, quads = ({}, {}) if lane is None else find_quads(run, lane)
         waiting: dict[Load, Value] = {}
-        for place, expr, _ in run:
-            value = self.splat(self.statement_value(expr, lane), 1 if lane is None else lane.extent)
+        for place, value in (
+            pair for own in chains_of(run, INSTRUCTION_SETS[self._isa][3]) for pair in self._values(own)
+        ):
             if place.dtype == "bool":
                 wide = value._replace(scalar="i8")
                 value = wide._replace(name=self.emit(f"zext {value} to {wide.type}"))
@@ -61,6 +64,16 @@ class MemoryWriter(ValueWriter):
                     self._write_quad(quads[place][0], [waiting[member] for member in quads[place]])
             self.loaded.pop(place.buffer, None)
         self._quads = {}
+
+    def _values(self, stores: Sequence[Store]) -> list[tuple[Load, Value]]:
+        start, blocks, found = len(self.lines), [], []
+        for place, expr, lane in stores:
+            found.append((place, self.splat(self.statement_value(expr, lane), 1 if lane is None else lane.extent)))
+            if len(stores) > 1:
+                blocks.append(self.lines[start:])
+                del self.lines[start:]
+        self.lines += interleaved(blocks)
+        return found
 
     def _pointer(self, buffer: Buffer, address: Address) -> str:
         """A typed pointer to the address: a vector of pointers if the address differs between lanes."""

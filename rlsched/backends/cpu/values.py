@@ -249,6 +249,8 @@ class ValueWriter(abc.ABC):
             return self._half(self.value(expr.args[0]))
         if (nibble := self._nibble(expr)) is not None:
             return nibble
+        if expr.op in ("min", "max") and is_float(expr.dtype):
+            return self._extreme(expr.op, *expr.args)
         if (simpler := _expand(expr)) is not None:
             return self.value(simpler)
         op, source = expr.op, expr.args[0].dtype
@@ -273,6 +275,16 @@ class ValueWriter(abc.ABC):
             function = {"abs": "fabs", "min": "smin", "max": "smax"}.get(op, op)
             name = self.intrinsic(f"llvm.{function}.{result.suffix}", result.type, *operands)
         return result._replace(name=name)
+
+    def _extreme(self, op: str, a: Expr, b: Expr) -> Value:
+        """One instruction on x86, which keeps a NaN in `a`. A NaN in `b` needs a test of its own."""
+        a, b = (b, a) if isinstance(a, Const) else (a, b)
+        plain = self.value(select(a < b if op == "max" else b < a, b, a))
+        if isinstance(b, Const) and b.value == b.value:
+            return plain
+        # Without the fence, LLVM merges the two selections, and loses that instruction.
+        is_nan, other = (self.splat(self.value(own), plain.lanes) for own in (call("ne", b, b), b))
+        return plain._replace(name=self.emit(f"select {is_nan}, {other}, {self.fenced(plain)}"))
 
     def _nibble(self, expr: Call) -> Value | None:
         """Half of a byte as an int32. LLVM alone would widen each half, where widening the byte serves both."""
@@ -323,12 +335,6 @@ def _expand(expr: Call) -> Expr | None:
         return rounded
     if op in EXPANSIONS and expr.dtype == "float32":
         return EXPANSIONS[op](*expr.args)
-    if op in ("min", "max") and is_float(expr.dtype):
-        a, b = (b, a) if isinstance(a, Const) else (a, b)
-        take_b = a < b if op == "max" else b < a
-        # One instruction on x86, which keeps a NaN in `a`. A NaN in `b` needs a test of its own.
-        plain = select(take_b, b, a)
-        return plain if isinstance(b, Const) and b.value == b.value else select(call("ne", b, b), b, plain)
     if op in ("floordiv", "mod") and a.lo < 0:
         lift = -(a.lo // b.lo)
         lifted = Call(op, (a + lift * b, b), INDEX)

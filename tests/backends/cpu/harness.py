@@ -139,7 +139,7 @@ def check(schedule, target=HOST, inputs=None, **options):
     """Assert that the kernel agrees with the reference, NaN and infinities included."""
     inputs = random_inputs(schedule.workload) if inputs is None else inputs
     outputs = run(schedule, target, inputs, **options)
-    for actual, (expected, slack) in zip(
+    for actual, (expected, slack, _) in zip(
         outputs, answers_for(schedule.workload.at(sizes_of(schedule.workload, inputs)), inputs), strict=True
     ):
         wrong = mismatch(actual, expected, None, slack)

@@ -145,7 +145,7 @@ def check_artifact(artifact, workload, inputs=None):
         emulate(artifact, workload, inputs),
     )
     for order, outputs in zip(ORDERS, results, strict=True):
-        for actual, (wanted, slack) in zip(outputs, expected, strict=True):
+        for actual, (wanted, slack, _) in zip(outputs, expected, strict=True):
             # Inputs are of order one, so a lone output that cancels to nearly zero is not held to its own size.
             if wrong := mismatch(actual, wanted, max(0.1, scale_of(wanted)), slack):
                 raise EmulationError(f"wrong result in {order} order: {wrong}")
