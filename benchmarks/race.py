@@ -26,7 +26,7 @@ from rlsched.backends.cpu.roofline import Roofline
 from rlsched.files import write_whole
 from rlsched.ir.reference import evaluate
 from rlsched.targets import CpuTarget, resolve
-from rlsched.workloads.suites import PAPER, RACE
+from rlsched.workloads.suites import PAPER, RACE, WIDER
 
 QUICK = ("matmul", "matmul_odd", "conv_relu", "softmax", "attention")
 PEERS = ("eager", "inductor", "onnx", "tvm")
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="runs/race by default, or runs/race-quick")
     parser.add_argument("--tvm", type=Path, default=Path("runs/race/tvm"), help="where TVM's winners are kept")
     parser.add_argument("--paper", action="store_true", help="the 52 shapes of the Ansor and MetaSchedule papers")
+    parser.add_argument("--wider", action="store_true", help="those that Winograd and blocked attention apply to")
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, against eager and onnx")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="names from the suite, or spec strings of your own")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
@@ -104,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     options.peers = options.peers or (["eager"] if options.paper else ["eager", "onnx"] if options.quick else PEERS)
     options.out = options.out or Path("runs/race-quick" if options.quick else "runs/race")
-    suite = PAPER if options.paper else RACE
+    suite = PAPER if options.paper else WIDER if options.wider else RACE
     names = options.only or (QUICK if options.quick else list(suite))
     if options.dtype != "float32":
         options.peers = ["eager", *(peer for peer in options.peers if peer == "inductor")]  # The others lack it.

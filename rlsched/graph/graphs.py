@@ -75,7 +75,9 @@ class Graph:
         read = [] if self.refusal else [*self._tensors, *(n for n in self._scalars if nodes[n].users)]
         self.variation = Variation(module, {n: values[n] for n in read if free_symbols(values[n])})
         self._integers = [n for n in read if n in self._scalars and not free_symbols(values[n])]
-        self.is_fixed = not (self.variation.reads_anything or self._integers or self.numbers)  # All its calls are alike.
+        self.is_fixed = not (
+            self.variation.reads_anything or self._integers or self.numbers
+        )  # All its calls are alike.
 
     def unwrapped(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """From torch.compile's arguments."""

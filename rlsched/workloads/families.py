@@ -17,6 +17,7 @@ class Scale(NamedTuple):
 
 
 CPU_SCALE, GPU_SCALE = Scale(400_000_000, 16 << 20, (1,)), Scale(12_000_000_000, 80 << 20, (1, 4, 8, 16, 32, 64))
+REWRITE_SCALE = Scale(1_000_000_000, 16 << 20, (1,))  # The rewrites skip most of the points.
 TENSOR_CORE_SCALE = Scale(40_000_000_000, 96 << 20, (1, 4, 8, 16, 32, 64))
 _LEAST_POINTS = 30_000
 _SIZE_KEYS = ("m", "n", "k", "d", "h", "w", "c", "ci", "co", "seq", "dim")
@@ -161,6 +162,23 @@ def _for_tensor_cores(s: _Sizes) -> str:
     return f"{make(s)},dtype={s.pick('bfloat16', 'bfloat16', 'float16', 'tfloat32', integers)}"
 
 
+def _for_winograd(s: _Sizes) -> str:
+    groups, options = s.pick(*[1] * 7, 2), f"{s.epilogue()},channels_last={s.pick(0, 1)}"
+    sizes = f"ci={s.channels(groups)},co={s.channels(groups)},groups={groups}"
+    kernel = s.pick(*[3] * 9, 5)
+    window = f"kernel={kernel},padding={s.pick(kernel // 2, kernel // 2, kernel // 2, 0)}"
+    image = s.pick(
+        *[f"conv2d:{s.image()}"] * 10, f"conv1d:n=1,w={s.like(100, 400, 1500)}", f"conv3d:{s.image()},d={s.like(4, 8)}"
+    )
+    return f"{image},{sizes},{window},{options}"
+
+
+def _for_blocks(s: _Sizes) -> str:
+    sizes = f"seq={s.like(8, 16, 32, 50, 77, 196, 256, 384, 512, 1024, 1536)},dim={s.like(32, 40, 64, 80, 128)}"
+    keys = s.pick("causal=0", "causal=1", f"keys={s.like(*_TOKENS[2:])}")
+    return f"attention:b={s.like(1, 2, 4, 6, 8, 12, 16)},{sizes},{keys},dtype={s.pick(*['float32'] * 5, 'bfloat16')}"
+
+
 class Family(NamedTuple):
     make: Callable[[_Sizes], str]
     share: int  # how many of them to train on
@@ -181,6 +199,7 @@ FAMILIES = {
     "elementwise": Family(_elementwise, 12),
 }
 NARROW_FAMILIES = {"narrow": Family(_narrow, 80), "quantised": Family(_quantised, 80)}
+REWRITE_FAMILIES = {"winograd": Family(_for_winograd, 110), "blocked attention": Family(_for_blocks, 60)}
 TENSOR_CORE_FAMILIES = {"tensor cores": Family(_for_tensor_cores, 400)}
 
 
@@ -203,7 +222,7 @@ class Generator:
 
     def draw(self, family: str) -> str:
         while True:
-            spec = (FAMILIES | NARROW_FAMILIES | TENSOR_CORE_FAMILIES)[family].make(
+            spec = (FAMILIES | NARROW_FAMILIES | REWRITE_FAMILIES | TENSOR_CORE_FAMILIES)[family].make(
                 _Sizes(self.sampler, self._scale.batches)
             )
             try:

@@ -11,6 +11,8 @@ from rlsched.workloads.families import (
     FAMILIES,
     GPU_SCALE,
     NARROW_FAMILIES,
+    REWRITE_FAMILIES,
+    REWRITE_SCALE,
     TENSOR_CORE_FAMILIES,
     TENSOR_CORE_SCALE,
     Generator,
@@ -69,6 +71,11 @@ _VARYING_FAMILIES = (
     *("linear", "attention") * 3, "product", "convolution", "convolution", "softmax", "normalisation", "elementwise",
     "narrow", "quantised",
 )  # fmt: skip
+# Those of the reported models' operators that no other reported workload has the sizes of.
+_OF_MODELS = (
+    "conv2d:n=1,h=28,w=28,ci=128,co=128,kernel=3",
+    *(f"attention:b=12,seq={n},dim=64" for n in (64, 197, 199)),
+)
 _DRAWS = {"cpu": (3, CPU_SCALE), "cuda": (2, GPU_SCALE)}
 
 
@@ -102,6 +109,22 @@ def _ranges() -> Suite:
         is_reported = _REPORTED_WIDTHS.intersection(given.values()) or given.get("ci") == given.get("co") == 64
         specs += [] if is_reported else [spec]
     return Suite(specs[6:], specs[:6])
+
+
+@functools.cache
+def _rewrites() -> Suite:
+    """Convolutions that Winograd applies to, and attention, also over the pieces that a range is cut into."""
+    taken = [*RACE.values(), *PAPER.values(), *WIDER.values(), *_OF_MODELS]
+    generator = Generator(37, taken + [own for part in _every_family(*_DRAWS["cpu"]) for own in part], REWRITE_SCALE)
+    held_out = [generator.draw(name) for _ in range(3) for name in REWRITE_FAMILIES]
+    drawn = [[generator.draw(name) for _ in range(family.share)] for name, family in REWRITE_FAMILIES.items()]
+    pick, lengths = generator.sampler.pick, ("1..16", "17..128", "129..400")
+    pieces = [
+        f"attention:b={pick(2, 4, 9, 16)},{pick('seq=1,keys=', 'seq=', 'causal=1,seq=')}{length},dim={dim}"
+        for length in lengths
+        for dim in (24, 32, 40, 48, 56, 72, 80, 96, 112, 128)
+    ]
+    return Suite(generator.sampler.mixed([*drawn, pieces]), held_out)
 
 
 def _broad(kind: str) -> Suite:
@@ -141,6 +164,7 @@ _MAKERS: dict[str, Callable[[], Suite]] = {
     "all": lambda: _broad("cpu"),
     "narrow": lambda: Suite(*map(list, _narrow("cpu"))),
     "ranges": lambda: Suite(*map(list, _ranges())),
+    "rewrites": lambda: Suite(*map(list, _rewrites())),
     "gpu": lambda: Suite(*map(list, _gpu())),
 }
 SUITES = tuple(_MAKERS)
@@ -171,6 +195,16 @@ RACE = {
     "layer_norm": "layer_norm:m=128,n=768",
     "norm": "norm:m=2048,n=2048",
     "attention": "attention:b=12,seq=128,dim=64",
+}
+
+# Those on which another algorithm than one loop nest's can win.
+WIDER = {
+    "conv_relu": RACE["conv_relu"],
+    "conv_relu_8": RACE["conv_relu"].replace(":n=1,", ":n=8,"),
+    "conv_deep": RACE["conv_deep"],
+    "conv_deep_8": RACE["conv_deep"].replace(":n=1,", ":n=8,"),
+    "conv3d": "conv3d:n=1,d=16,h=28,w=28,ci=32,co=64,kernel=3,padding=1",
+    "long_attention": "attention:b=8,seq=4096,dim=64,causal=1",
 }
 
 # The forms of a language model's layers. Each is benchmarked at these sizes, on 1, 8 and 256 rows.
