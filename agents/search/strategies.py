@@ -18,7 +18,7 @@ from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 from rlsched.space import Candidate
 
-_PARENTS, _CLIMBS = 2, 2  # measured kernels to mutate, and steps of mutating the most promising unmeasured one
+_PARENTS = 2  # measured kernels to mutate
 _USUAL_DECISIONS = 20  # A workload with more gets fewer samples.
 _SAMPLES_EACH = 18  # Samples for each candidate requested. More take longer and find no faster kernel.
 _HOPELESS_AFTER = 8  # The search gives up after this many trials if all of them failed.
@@ -80,18 +80,19 @@ class GuidedSearch:
 
     def prepare(self, start: State, session: Session, count: int, random: np.random.Generator) -> Iterator[None]:
         """In short steps, the part of the next proposal that needs no timing of the batch that is being built."""
-        self._begun = session, self._explore(start, session, count, random.spawn(1)[0], False)
+        self._begun = session, self._explore(start, max(2, self._budget(start, count) // 4), count, random)
         return self._begun[1]
 
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
         (pool := self._pool).follow(session)
-        begun, self._begun = self._begun, None
-        is_begun = begun is not None and begun[0] is session
-        steps = begun[1] if begun and is_begun else self._explore(start, session, count, random, True)
+        begun, self._begun, budget = self._begun, None, self._budget(start, count)
+        draws = max(2, budget // 4) if session.trials else budget
+        steps = begun[1] if begun and begun[0] is session else self._explore(start, draws, count, random)
         collections.deque(steps, 0)
-        if is_begun:
-            collections.deque(self._climb(start, self._parents(session), self._budget(start, count), random), 0)
+        parents = [record.choices for record in session.ranked()[:_PARENTS] if record.choices]
+        collections.deque(self._climb(start, parents, budget, random), 0)
+        collections.deque(self._climb(start, None, budget if budget >= 8 else 0, random), 0)
         pool.add(hinted := [start.space.complete(choices) for choices in self.hints])
         hinted = [candidate for candidate in hinted if candidate.schedule in pool.fresh][: count // 2]
         picked = {candidate.schedule: candidate for candidate in hinted + pool.pick(count)}
@@ -105,16 +106,10 @@ class GuidedSearch:
     def _budget(self, start: State, count: int) -> int:
         return max(2, round(min(self._samples, _SAMPLES_EACH * count) * self._share(start)))
 
-    def _parents(self, session: Session) -> list[Mapping[str, Any]]:
-        return [record.choices for record in session.ranked()[:_PARENTS] if record.choices]
-
-    def _explore(
-        self, start: State, session: Session, count: int, random: np.random.Generator, is_whole: bool
-    ) -> Iterator[None]:
-        """Sample, and climb from the most promising. Unless it `is_whole`, the fastest kernels are left for later."""
-        pool, space, budget = self._pool, start.space, self._budget(start, count)
+    def _explore(self, start: State, draws: int, count: int, random: np.random.Generator) -> Iterator[None]:
+        """Sample, and mutate the most promising candidate."""
+        pool, space = self._pool, start.space
         root, is_first, sampled = _root(guide := pool.guide, start), not pool.fresh, []
-        draws = budget if is_whole and not session.trials else max(budget // 4, 2)
         for temperature in (0, *np.linspace(0.6, 1.6, draws - 1)):
             sampled.append(sample(root, random, temperature).candidate)
             yield
@@ -125,16 +120,16 @@ class GuidedSearch:
             is_asked = self._share(start) > 0.25 and (count > 1 or lean_of(guide, uncertainty) > 0.5)
             pool.add([likeliest(Guide(), start) if is_asked else space.default])
         pool.add(space.complete(choices) for choices in self.hints)
-        parents = self._parents(session) if is_whole else []
-        for _ in range(min(_CLIMBS, budget // 4)):
-            yield from self._climb(start, [*parents, *(own.choices for own in pool.pick(1))], budget, random)
-            parents = []
+        yield from self._climb(start, None, self._budget(start, count), random)
 
     def _climb(
-        self, start: State, parents: Sequence[Mapping[str, Any]], most: int, random: np.random.Generator
+        self, start: State, parents: Sequence[Mapping[str, Any]] | None, most: int, random: np.random.Generator
     ) -> Iterator[None]:
+        """Add up to `most` neighbours of each parent, or with None of the most promising unmeasured candidate."""
+        if most < 4:
+            return
         root = _root(self._pool.guide, start)
-        for choices in parents if most >= 4 else ():
+        for choices in [own.choices for own in self._pool.pick(1)] if parents is None else parents:
             for candidate in self._neighbours(root, choices, most, random):
                 self._pool.add([candidate])
                 if not candidate.reason:

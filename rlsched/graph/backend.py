@@ -1,6 +1,5 @@
 """The entry point of `torch.compile(model, backend="rlsched")`, and when a graph is compiled for which sizes."""
 
-from rlsched.graph.report import Summary
 import collections
 import contextlib
 import functools
@@ -23,6 +22,7 @@ from rlsched.graph import calls
 from rlsched.graph.calls import Model
 from rlsched.graph.compiling import Compilation, Options, Outcome, refused, target_of
 from rlsched.graph.graphs import NEEDS_TANGENTS, Graph
+from rlsched.graph.report import Summary
 from rlsched.graph.variation import Call
 from rlsched.ir.workload import Workload
 from rlsched.runtime import forks

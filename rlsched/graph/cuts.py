@@ -38,7 +38,9 @@ class Cuts:
 
     def of(self, taken: Mapping[str, str]) -> Cut:
         target, offered = self._target, dict[str, Sequence[str]]()
-        tape = replace(self._tape, ops=[replace(op, outputs=list(op.outputs)) for op in self._tape.ops])
+        # No pass changes an op that PyTorch runs, and the first call's check knows those by identity.
+        ops = [op if op.reason else replace(op, outputs=list(op.outputs)) for op in self._tape.ops]
+        tape = replace(self._tape, ops=ops)
 
         def choose(key: str, options: Sequence[str]) -> str:
             offered[key] = list(dict.fromkeys([*offered.get(key, ()), *options]))

@@ -1,6 +1,5 @@
 """The float64 reference: evaluates a workload with NumPy, and shares no code with lowering."""
 
-from rlsched.ir.rewrite import substituter
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from rlsched.ir.buffer import Buffer
 from rlsched.ir.dtypes import is_float, is_narrow
 from rlsched.ir.dtypes import rounded as round_to
 from rlsched.ir.expr import TRUE, Affine, Call, Const, Expr, Hole, Load, Var, narrowest, terms_of
+from rlsched.ir.rewrite import substituter
 from rlsched.ir.stage import REDUCERS, Reducer, Stage
 from rlsched.ir.workload import Workload
 
@@ -89,7 +89,7 @@ def evaluate_boxes(
     done: set[tuple[Stage, Box]] = set()
     with np.errstate(all="ignore"):
         for output, own in zip(workload.outputs, boxes, strict=True):
-            for stage, box in (pair for box in own for pair in _needed(workload, output, box)):
+            for stage, box in (pair for wanted in own for pair in _needed(workload, output, wanted)):
                 if (stage, box) not in done:
                     done.add((stage, box))
                     found = _run_stage(stage, arrays, [_wide(b.dtype) for b in stage.outputs], disturb, box)

@@ -1,6 +1,5 @@
 """Checking a kernel: test inputs, the reference result, and poisoned outputs that reveal missing writes."""
 
-from rlsched.measure.samples import LARGE, boxes_of
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from rlsched.ir.rewrite import loads, nodes
 from rlsched.ir.stage import Stage
 from rlsched.ir.workload import Workload
 from rlsched.measure.comparison import mismatch, scale_of
+from rlsched.measure.samples import LARGE, boxes_of
 
 _POISON = 0x7E  # in every byte: about 8e37 as a float32, and neither true nor false
 _GUARD_BYTES = 256

@@ -1,5 +1,7 @@
 """Search strategies, on imagined timings."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,17 @@ def test_a_search_recovers_from_a_guide_that_is_sure_and_wrong():
         times.append([record.latency for record in session.trials.values()])
     misled, best = times[0], min(times[1])
     assert misled[0] > 3 * best and min(misled) < 1.1 * best
+
+
+def test_the_next_batch_is_prepared_while_one_builds_however_far_that_gets():
+    class Waiting(ImaginedSession):
+        def measure(self, candidates, deadline, progress, meanwhile):
+            taken.append(len(list(itertools.islice(meanwhile, self.steps))))
+            return super().measure(candidates, deadline, progress, ())
+
+    workload, traces, taken = parse_spec("matmul:m=64,n=96,k=80"), [], []
+    for steps in (0, 3):
+        (session := Waiting(workload)).steps = steps
+        search(GuidedSearch(Guide(), 8), State.start(workload, TARGET), session, 12, np.random.default_rng(0))
+        traces.append(len(session.trials))
+    assert traces == [12, 12] and taken == [0, 0, 0, 3, 3, 0]

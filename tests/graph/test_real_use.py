@@ -37,6 +37,7 @@ def batch(rows=6):
 def planned(monkeypatch):
     """The calls that kernels have served."""
     calls, call = [], Plan.__call__
+    monkeypatch.setattr(Plan, "_quick_call", lambda _: None)
     monkeypatch.setattr(Plan, "__call__", lambda plan, *given: calls.append(plan) or call(plan, *given))
     return calls
 

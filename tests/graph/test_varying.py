@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rlsched
-from rlsched.graph import backend, compiling
+from rlsched.graph import backend, choosing
 from rlsched.graph.backend import finish_compiling
 from rlsched.graph.plan import Plan
 from rlsched.measure.runner import Runner
@@ -89,14 +89,14 @@ def test_memory_follows_the_sizes_that_arrive(plans):
 
 
 def test_a_size_past_the_range_is_right_at_once_and_is_compiled_aside(monkeypatch):
-    model, may_go_on, choose, trials = nn.Linear(8, 8), threading.Event(), compiling.choose, []
+    model, may_go_on, choose, trials = nn.Linear(8, 8), threading.Event(), choosing.choose, []
 
     def held(*given):
         trials.append(given[3])
         assert threading.current_thread().name != backend.COMPILER_THREAD or may_go_on.wait(60)
         return choose(*given)
 
-    monkeypatch.setattr(compiling, "choose", held)
+    monkeypatch.setattr(choosing, "choose", held)
     fast = torch.compile(model, backend="rlsched", dynamic=True, options={"trials": 0, "later_trials": 1})
     with torch.autocast("cpu"):
         for x in (torch.randn(rows, 8) for rows in (3, 3000, 3000, 5)):
@@ -139,7 +139,7 @@ def test_a_wider_plan_that_fails_leaves_the_first_in_use(monkeypatch):
     model = nn.Linear(8, 8)
     fast = torch.compile(model, backend="rlsched", dynamic=True, options={"trials": 0})
     fast(torch.randn(3, 8))
-    monkeypatch.setattr(compiling, "choose", lambda *_: [])
+    monkeypatch.setattr(choosing.Choosing, "_entries_of", lambda *_: [])
     for x in (torch.randn(rows, 8) for rows in (3000, 3000, 3000, 5)):
         assert_same(fast(x), model(x))
         finish_compiling()

@@ -11,6 +11,7 @@ from rlsched.ir.workload import Graph
 from rlsched.lower import lower
 from rlsched.schedule import Schedule, compute_at, inline, placement, reverse_inline
 from rlsched.space import Space
+from rlsched.space.rules import rewriting
 from rlsched.workloads.specs import parse_spec
 from tests.backends.cpu.harness import HOST, check
 
@@ -75,6 +76,7 @@ def test_the_collector_does_not_run_again_and_again_while_many_stages_are_lowere
 def test_the_rules_offer_no_place_that_nests_too_deep(monkeypatch):
     """A product is placed at the limit, and its packed input would be further in."""
     monkeypatch.setattr(placement, "MAX_LOOPS_AROUND", 2)
+    monkeypatch.setattr(rewriting, "_BLOCKS", ())
     space, pick = Space(parse_spec("attention:b=2,seq=256,dim=128"), HOST), random.Random(0).choice
     drawn = [space.draw(pick) for _ in range(300)]
     assert not any(candidate.reason for candidate in drawn)

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from rlsched.ir.expr import call, select
+from rlsched.ir.reference import slices_of
 from rlsched.ir.workload import Graph
-from rlsched.measure.check import Bench, inputs_and_answers
+from rlsched.measure import samples
+from rlsched.measure.check import Bench, answers_for, inputs_and_answers, random_inputs
 from rlsched.measure.comparison import mismatch
 from rlsched.schedule import Schedule
+from rlsched.workloads.specs import parse_spec
 from tests.backends.cpu.harness import HOST, run
 
 LOWEST = np.finfo(np.float32).min
@@ -100,3 +103,40 @@ def test_the_checks_inputs_leave_some_outputs_unmasked(function):
     workload = g.workload(g.compute((200,), lambda i: select(hidden[i], -np.inf, function(x[i]))))
     (answer,) = inputs_and_answers(workload)[1]
     assert 50 < np.isfinite(answer.values).sum() < 150
+
+
+LARGE = {
+    "elementwise": "gated:m=300,n=500,activation=gelu",
+    "rows": "layer_norm:m=700,n=300",
+    "narrow": "softmax:b=3,m=200,n=300,dtype=bfloat16",
+    "window": "conv2d:n=2,h=70,w=90,ci=3,co=12,kernel=3,stride=2,padding=1",
+    "attention": "attention:b=3,seq=300,dim=16,causal=1",
+}
+
+
+@pytest.mark.parametrize("spec", LARGE.values(), ids=LARGE)
+def test_a_large_results_samples_are_those_of_the_whole_reference(monkeypatch, spec):
+    monkeypatch.setattr(samples, "LARGE", 1 << 15)
+    monkeypatch.setattr(samples, "_BOX", 1 << 10)
+    inputs = random_inputs(workload := parse_spec(spec))
+    (whole,), (sampled,) = (answers_for(workload, inputs, may_sample) for may_sample in (False, True))
+    parts = [whole.values[slices_of(box)].ravel() for box in sampled.boxes]
+    assert 0 < sampled.values.size < whole.values.size / 2
+    assert not mismatch(sampled.values, np.concatenate(parts), None, sampled.slack)
+
+
+def test_a_sampled_check_sees_a_wrong_end_and_any_unwritten_element(monkeypatch):
+    monkeypatch.setattr(samples, "LARGE", 1 << 15)
+    monkeypatch.setattr(samples, "_BOX", 1 << 10)
+    inputs = random_inputs(workload := parse_spec(LARGE["elementwise"]))
+    bench, right = Bench(workload, inputs, answers_for(workload, inputs, True), np), answers_for(workload, inputs)[0]
+    (output,), poison = bench._outputs, np.frombuffer(b"~~~~", np.float32)[0]
+    for index, value, reason in [
+        ((0, 0), 9, "should be"),
+        ((-1, -1), 9, "should be"),
+        ((123, 45), poison, "unwritten"),
+    ]:
+        output[...] = right.values
+        assert bench.why_wrong() is None
+        output[index] = value
+        assert reason in bench.why_wrong()

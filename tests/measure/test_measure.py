@@ -26,6 +26,8 @@ from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.measure.session import Session
 from rlsched.schedule import Schedule, annotate, cache_read, split
+from rlsched.targets import resolve
+from rlsched.workloads.specs import parse_spec
 
 CPU = targets.resolve("cpu:threads=1")
 
@@ -443,3 +445,14 @@ def test_trials_kept_apart_are_found_only_with_the_same_extras(closing, runner):
 
 def test_the_phase_is_part_of_the_key():
     assert len({Session(ADD, CPU, None, passes=p).setting for p in ([], [(0, print)], [(1, print)], [(1, id)])}) == 4
+
+
+def test_steps_are_taken_while_the_builders_work_and_none_while_a_kernel_is_timed():
+    def steps():
+        while True:
+            yield events.append("step")
+
+    workload, events = parse_spec("matmul:m=8,n=8,k=8"), []
+    session = Session(workload, resolve("cpu"), None)
+    session.measure([(Schedule.of(workload), {})], progress=lambda: events.append("timed"), meanwhile=steps())
+    assert events.pop() == "timed" and set(events) == {"step"}

@@ -73,7 +73,8 @@ def test_winograd_agrees_with_the_direct_sum(spec, tile):
     ],
 )
 def test_a_rewrite_is_not_offered_where_it_does_not_apply(spec):
-    assert not rewrites(Space(workload := parse_spec(spec), HOST))
+    workload = parse_spec(spec)
+    assert not rewrites(Space(workload, HOST))
     heaviest = max(workload.stages, key=lambda stage: stage.points).name
     for algorithm in (("winograd", 4), ("attention",)):
         with pytest.raises(ScheduleError, match="do not fit"):

@@ -107,7 +107,7 @@ def test_a_transposition_is_tiled_through_shared_memory_with_vectors_at_both_end
 def test_a_tile_that_spans_its_whole_input_is_not_staged_by_default():
     g = Graph()
     a, b = g.input((8192, 64)), g.input((64, 256))
-    workload = g.workload(g.reduce("sum", (16384, 256), (64,), lambda i, j, k: a[i // 2, k] * b[k, j]))
+    workload = g.workload(g.reduce("sum", (16384, 256), (64,), lambda i, j, k: a[i % 8192, k] * b[k, j]))
     choices = Space(workload, SM_90).default.choices
     assert (choices["out0.shared.in0"], choices["out0.shared.in1"]) == (0, 1)
 

@@ -4,7 +4,6 @@ Each step of a chain waits for the one before. A core looks only some dozens of 
 several chains only if their steps alternate in the code.
 """
 
-import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence

@@ -1,11 +1,10 @@
 """Loads and stores as LLVM instructions: scalar, adjacent, strided and masked."""
 
-from rlsched.targets.cpu import INSTRUCTION_SETS
-from rlsched.backends.cpu.interleaving import chains_of, interleaved
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rlsched.backends.cpu.interleaving import chains_of, interleaved
 from rlsched.backends.cpu.strides import has_sizes, outer_terms
 from rlsched.backends.cpu.transpose import Quads, find_quads, lane_stride
 from rlsched.backends.cpu.values import Value, ValueWriter, stored_type
@@ -14,6 +13,7 @@ from rlsched.ir.dtypes import DTYPE_BYTES, is_narrow
 from rlsched.ir.expr import FALSE, TRUE, Expr, Load, Symbol, Var, affine, const, terms_of
 from rlsched.ir.rewrite import substitute
 from rlsched.lower.program import Store
+from rlsched.targets.cpu import INSTRUCTION_SETS
 
 Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset)
 

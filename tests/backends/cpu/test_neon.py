@@ -57,7 +57,7 @@ def test_neon_kernels_give_the_reference(spec, tmp_path, monkeypatch):
     workload, random = parse_spec(spec), np.random.default_rng(0)
     space, inputs = Space(workload, target), random_inputs(workload)
     drawn = [space.draw(lambda options: options[random.integers(len(options))]) for _ in range(8)]
-    expected, slack = answers_for(workload, inputs)[0]
+    expected, slack, _ = answers_for(workload, inputs)[0]
     assert ("by neon." in str(space.default.schedule)) == any(own in spec for own in ("bfloat16", "int8", "dynamic"))
     (tmp_path / "driver.c").write_text(DRIVER)
     for candidate in [space.default, *[c for c in drawn if not c.reason][:2]]:
