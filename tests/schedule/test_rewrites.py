@@ -100,6 +100,8 @@ def test_outliers_and_infinities_spoil_only_the_outputs_whose_windows_have_them(
     patch[0, :, :5, :6] = -99999.0
     cases = [(image, w) for image in (*images, patch, x * 1e25, x * 1e-25, x * 0, x)]
     cases += [(x.relu(), changed(w, (2, 1, 1, 1), value)) for value in (1e3, 1e7)] + [(x, w)]
+    scales = torch.tensor([1e4] + [1.0] * 15)[:, None, None]
+    cases.append((images[1] * scales, w / scales))
     for image, weight in cases:
         exact = F.conv2d(image.double(), weight.double(), padding=1).float()
         assert not mismatch(kernel(image, weight).numpy(), exact.numpy())
@@ -235,3 +237,9 @@ def test_a_users_rewrite_is_checked_against_the_original():
         rlsched.build(rewrite(Schedule.of(scaled_sums()), "out0", forgets_the_scale), target="cpu")
     with pytest.raises(Error, match="in the stage's axes"):
         rewrite(Schedule.of(scaled_sums()), "out0", lambda stage, _: stage.values[0])
+
+
+def test_a_users_rule_sees_the_workloads_own_stages():
+    seen = []
+    space = Space(parse_spec(CONVOLUTION), HOST, Extensions(rules=(lambda s, stage, _: seen.append(stage) or s,)))
+    assert not rewrites(space) and set(seen) == {"t0", "out0"}

@@ -24,7 +24,7 @@ TILES = (2, 4)
 _POINTS = {4: (0, 1, -1), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # A tile's rounding error follows its largest input, also in the outputs whose windows leave that out. It stays well
 # within the tolerance while no pixel's norm is more than this many times the median.
-_OUTLIER = 64
+_OUTLIER = 128
 _LARGEST_SQUARE = 1e36  # Below it, no transform overflows.
 
 Matrix = list[list[float]]
@@ -102,8 +102,7 @@ def winograd(stage: Stage, draft: Draft, tile: int) -> Expr | None:
     batch = [axis for axis in stage.axes if axis.extent > 1 and axis not in (*places, *filters)]
     over = [axis for axis in stage.reduce_axes if axis.extent > 1 and axis not in taps]
 
-    _watch(draft, found, found.data, "data")
-    _watch(draft, found, weights, "weights")
+    _watch(draft, stage, found)
     data = _transformed_data(draft, found, inward, points, tiles)
     each = _transform(of_filters, points, lambda at: substitute(weights, dict(zip(taps, map(const, at), strict=True))))
     kept = [axis for axis in (*batch, *over, *filters) if axis in weights.vars]
@@ -149,20 +148,34 @@ def _source(draft: Draft, load: Load) -> Expr:
     return draft.expanded(load, lambda stage: isinstance(stage.values[0], Load) and not stage.values[0].looks_up)
 
 
-def _watch(draft: Draft, found: Convolution, load: Load, name: str) -> None:
-    """Add a flag for an image or a filter that has an outlier, an infinity or a NaN."""
-    source = own if isinstance(own := _source(draft, load), Load) else load
-    axes = [axis_of(f"dim{dim}", size) for dim, size in enumerate(source.buffer.dims)]
-    moving = [(axis, index.vars) for axis, index in zip(axes, source.indices, strict=True) if axis.extent > 1]
-    channels = [axis for axis, used in moving if found.channel in used]
-    pixels = [axis for axis, used in moving if used & {own.tap for own in found.windows} and axis not in channels]
-    images = [axis for axis, _ in moving if axis not in (*channels, *pixels)]
-    element = source.buffer[axes]
-    square = draft.reduce("sum", images + pixels, channels, element * element, f"{name}_norms")
-    peak = draft.reduce("max", images, pixels, square, f"{name}_peak")
+def _watch(draft: Draft, stage: Stage, found: Convolution) -> None:
+    """Add flags for a filter and for an image that has an outlier, an infinity or a NaN."""
+    data, weights, channel, taps = found.data, found.weights, found.channel, [own.tap for own in found.windows]
+    used = [axis for axis in stage.all_axes if axis in weights.vars]
+    filters = [axis for axis in used if axis not in (channel, *taps)]
+    _flag(draft, filters, taps, draft.reduce("sum", filters + taps, [channel], weights * weights, "tap_norms"), "tap")
+
+    index, images, pixels = list(data.indices), list[Var](), list[Var]()
+    for dim, own in enumerate(data.indices):
+        if channel in own.vars:
+            images += [axis for axis in stage.axes if axis in own.vars and axis not in images]
+        elif own.vars:
+            index[dim] = axis = axis_of(f"dim{dim}", data.buffer.dims[dim])
+            (pixels if own.vars.intersection(taps) else images).append(axis)
+    # A channel counts by the size of its weights, or one of a large scale would hide the outliers of the others.
+    kept = [axis for axis in used if axis in (*images, channel)]
+    gain = draft.reduce("sum", kept, [axis for axis in used if axis not in kept], weights * weights, "gains")
+    element = _source(draft, data.buffer[index])
+    norm = draft.reduce("sum", images + pixels, [channel], element * element * gain, "pixel_norms")
+    _flag(draft, images, pixels, norm, "pixel")
+
+
+def _flag(draft: Draft, apart: Sequence[Var], over: Sequence[Var], square: Load, name: str) -> None:
+    """At each point of `apart`, the largest square along `over` is compared with the median of those above zero."""
+    peak = draft.reduce("max", apart, over, square, f"{name}_peak")
     vote = select(square > 0, select(square * float(_OUTLIER**2) >= peak, 1.0, -1.0), 0.0)
-    is_ordinary = (draft.reduce("sum", images, pixels, vote, f"{name}_votes") >= 0) & (peak < _LARGEST_SQUARE)
-    draft.flags.append(draft.reduce("max", (), images, select(is_ordinary, 0.0, 1.0), f"{name}_flag").buffer)
+    is_ordinary = (draft.reduce("sum", apart, over, vote, f"{name}_votes") >= 0) & (peak < _LARGEST_SQUARE)
+    draft.flags.append(draft.reduce("max", (), apart, select(is_ordinary, 0.0, 1.0), f"{name}_flag").buffer)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from rlsched.errors import Error
 from rlsched.schedule import Schedule
-from rlsched.schedule.state import SERIAL
 from rlsched.space.decisions import Chooser, Phase, Rule, Then, check_custom
 from rlsched.space.rules.cpu_marking import mark_for_cpu
 from rlsched.space.rules.cpu_placement import choose_location
@@ -31,16 +30,18 @@ def sweeps(target: Target, custom: Sequence[Rule] = (), may_fail: bool = True) -
     Unless a schedule `may_fail`, no built-in rewrite is offered that needs a fallback.
     """
     rewrites: list[Phase] = [rule for rule in custom if isinstance(rule, Rewrite)]
-    rewrites += [block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" else []
     custom = [rule for rule in custom if not isinstance(rule, Rewrite)]
+    # A user's rule is written for the workload's own stages, which a built-in rewrite would take away.
+    rewrites += [block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" and not custom else []
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
 
     def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:
-        if (nest := schedule.nests[stage]).host is not None and stage in schedule.rewritten.stages:
-            if not any(loop.kind is not SERIAL for loop in nest.loops):  # Its rewrite has only placed it.
+        nest, rewritten = schedule.nests[stage], schedule.rewritten.stages
+        if rewritten and not custom and target.kind == "cpu":  # Blocked attention has placed its stages, and no more.
+            if nest.host is not None:
                 return Then(schedule, tile_for_cpu)
-        elif nest.host is None and any(schedule.rewritten.stages.intersection(loop.attached) for loop in nest.loops):
-            return schedule
+            if any(loop.attached for loop in nest.loops):
+                return schedule
         for rule in custom:
             made = len(choose.made)
             changed = rule(schedule, stage, choose)

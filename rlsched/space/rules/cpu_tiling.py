@@ -267,9 +267,10 @@ def _vector_axes(stage: Stage, extents: tuple[tuple[str, int], ...], lanes: int)
         return others[-1:]
 
     def cost(axis: str) -> float:
-        strided = sum(read.rate for read in uses.reads if read.strides.get(axis, 1) != 1)
+        strided = [read for read in uses.reads if read.strides.get(axis, 1) != 1]
         can_pack = axis in uses.reused and len(uses.reused) > 1
-        effort = 1 + strided * (0.1 if can_pack else 4) + 0.3 * (uses.write.strides.get(axis, 1) != 1)
+        effort = 1 + sum(read.rate * (0.1 if can_pack and not read.is_masked else 4) for read in strided)
+        effort += 0.3 * (uses.write.strides.get(axis, 1) != 1)
         return (effort + 0.5 * (axis not in spatial)) * -(-sizes[axis] // lanes) * lanes / sizes[axis]
 
     # With its lanes along a group, a sum would apply the scale to every term.
