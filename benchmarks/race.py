@@ -25,6 +25,7 @@ import rlsched
 from rlsched.backends.cpu.roofline import Roofline
 from rlsched.files import write_whole
 from rlsched.ir.reference import evaluate
+from rlsched.schedule.access import pattern
 from rlsched.targets import CpuTarget, resolve
 from rlsched.workloads.suites import PAPER, RACE, WIDER
 
@@ -69,6 +70,8 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
     else:
         expected = torch.from_numpy(evaluate(workload, [x.numpy() for x in inputs])[0])
         flops = 2 * max(stage.points for stage in workload.stages)
+    # A polynomial such as exp's takes about as many multiply-adds as a stage's pattern counts for it.
+    flops += sum(2 * cost * stage.points for stage in workload.stages if (cost := pattern(stage).cost) > 10)
     errors = {
         contender: (torch.as_tensor(call()).reshape(expected.shape) - expected).abs().max() / expected.abs().max()
         for contender, call in calls.items()

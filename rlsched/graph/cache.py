@@ -76,11 +76,12 @@ def read(path: Path) -> Comparison | None:
     return comparison if is_sound and isinstance(comparison.problem, str) else None
 
 
-def read_cut(path: Path, trials: int) -> dict[str, str] | None:
-    """The choices that a graph took, unless they were made with fewer trials or cannot be read."""
+def read_cut(path: Path, trials: int, seconds: float | None) -> dict[str, str] | None:
+    """The choices that a graph took, unless they were made with a smaller budget or cannot be read."""
     try:
         data = read_versioned(path, _CUT_FORMAT, FORMAT_VERSION)
-        return {str(key): str(option) for key, option in data["taken"].items()} if data["trials"] >= trials else None
+        taken = {str(key): str(option) for key, option in data["taken"].items()}
+        return taken if Comparison(data["trials"], data["seconds"]).covers(trials, seconds) else None
     except (Error, AttributeError, LookupError, TypeError):
         return None
 
@@ -89,8 +90,8 @@ def write(path: Path, comparison: Comparison) -> None:
     _write(path, FORMAT, {"verdict": asdict(comparison)})
 
 
-def write_cut(path: Path, taken: Mapping[str, str], trials: int) -> None:
-    _write(path, _CUT_FORMAT, {"taken": dict(taken), "trials": trials})
+def write_cut(path: Path, taken: Mapping[str, str], trials: int, seconds: float | None) -> None:
+    _write(path, _CUT_FORMAT, {"taken": dict(taken), "trials": trials, "seconds": seconds})
 
 
 def _write(path: Path, kind: str, fields: Mapping[str, Any]) -> None:

@@ -61,11 +61,12 @@ class Choosing:
         if usual.offered:
             by = finder_of(GuidedSearch(self._guide)).key if self._policy else ""
             paths = cache.paths_of(_workloads(usual.groups), self._target, by)
-            stored = next((own for path in paths if (own := cache.read_cut(path, self._trials)) is not None), None)
+            found = (cache.read_cut(path, self._trials, self._seconds) for path in paths)
+            stored = next((own for own in found if own is not None), None)
             if stored is None and self._trials:
                 cut = self._improved(usual)
                 for path in paths:
-                    cache.write_cut(path, cut.taken, self._trials)
+                    cache.write_cut(path, cut.taken, self._trials, self._seconds)
             elif stored and self._is_usable(chosen := self._cuts.of(stored)):
                 cut = chosen
         return cut, self._entries_of(cut)
@@ -96,7 +97,7 @@ class Choosing:
         if sum(bool(group.reason) for group in other.groups) > sum(bool(group.reason) for group in cut.groups):
             return -math.inf
         before, after = (sum(map(self._predicted, _workloads(own.groups))) for own in (cut, other))
-        return 1 - after / before
+        return 1 - after / before if before else 0
 
     def _entries_of(self, cut: Cut) -> list[Entry]:
         """One for each of its workloads. Those that no earlier cut had are tuned now."""

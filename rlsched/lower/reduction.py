@@ -60,10 +60,8 @@ class Reduction:
     def _up_to_the_diagonal(self) -> tuple[Sequence[Expr], Guards]:
         """The terms and their guards. A diagonal becomes a guard, unless it runs across the lanes of the results."""
         test, term = diagonal_of(self.stage)
-        guard, lane = (
-            substitute(test, self.frame.axes),
-            self.vector and not self.vector.loop.reduces and self.vector.var,
-        )
+        guard = substitute(test, self.frame.axes)
+        lane = self.vector.var if self.vector and not self.vector.loop.reduces else None
         if self.builder.target.kind != "cpu" or not guard.vars or lane in guard.vars:
             return self.stage.values, self.frame.reduce_guards
         return [term], (*self.frame.reduce_guards, guard)

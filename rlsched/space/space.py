@@ -235,11 +235,7 @@ class Space:
             before, stage = before if phase else schedule, stages[left - 1]
             try:
                 if phase or stage in schedule.nests:
-                    own = (
-                        choose
-                        if not schedule.rewritten.stages or _is_open(schedule, stage)
-                        else Chooser(self.target, {})
-                    )
+                    own = choose if _is_open(schedule, stage) else Chooser(self.target, {})
                     result = (phase or self._sweeps[sweep])(schedule, stage, own)
             except Paused:
                 result = None
@@ -264,6 +260,8 @@ class Space:
 
 def _is_open(schedule: Schedule, stage: str) -> bool:
     """Whether its choices are worth a search. Those that run once, or only watch for a rewrite's failure, are not."""
+    if not schedule.rewritten.stages:
+        return True
     is_folded = stage in schedule.rewritten.stages and stage in schedule.constant_stages()
     return not is_folded and stage not in watching(schedule.flow, schedule.rewritten.flags, schedule.workload.stored)
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,17 @@ def untimed(
         if not isinstance(built := session.checked(schedule, deadline), Failure):
             return Found(schedule, best.choices, built)
     return _checked(session, first().schedule, first().choices, deadline)
+
+
+def in_pieces(
+    sessions: Sequence[Session], find: Callable[[Session, int, float], Found], trials: int, deadline: float
+) -> Found:
+    """The last session is the whole range's. The others share the time, and all the trials but the joined kernel's."""
+    (*pieces, whole), found = sessions, list[Found]()
+    for n, piece in enumerate(pieces):
+        share, now = (max(0, trials - 1) + n) // len(pieces), time.monotonic()
+        found.append(find(piece, share, now + (deadline - now) / (len(sessions) - n)))
+    return join(whole, found, bool(trials), deadline)
 
 
 def join(session: Session, pieces: Sequence[Found], is_timed: bool, deadline: float) -> Found:

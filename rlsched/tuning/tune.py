@@ -32,7 +32,7 @@ from rlsched.space.mutators import Mutator
 from rlsched.space.postprocs import Postprocessor
 from rlsched.targets import Target
 from rlsched.tuning import customisation
-from rlsched.tuning.found import Found, join, untimed
+from rlsched.tuning.found import Found, in_pieces, untimed
 from rlsched.tuning.pieces import pieces_of
 from rlsched.tuning.progress import duration
 from rlsched.tuning.reuse import finder_of, hints_for
@@ -147,18 +147,9 @@ def tune(
                 search(chosen, start, session, trials, random, deadline, lambda: progress and progress(count()))
                 return Found.of(session, deadline)
 
-        if len(pieces) == 1:
-            found = find(session, trials, deadline)
-        else:
-            # One trial is left for the joined kernel.
-            shares = [(max(0, trials - 1) + n) // len(pieces) for n in range(len(pieces))]
-            parts = [
-                find(own, share, time.monotonic() + (deadline - time.monotonic()) / (len(sessions) - n))
-                for n, (own, share) in enumerate(zip(sessions, shares, strict=False))
-            ]
-            found = join(session, parts, bool(trials), deadline)
-            if progress and trials:
-                progress(count())
+        found = in_pieces(sessions, find, trials, deadline) if len(pieces) > 1 else find(session, trials, deadline)
+        if progress and trials and len(pieces) > 1:
+            progress(count())
         schedule, choices, artifact, record = found
         calls, best = sum(sample.repeats for sample in workload.samples), session.best()
         latency = None if record is None else float(record.retimed or record.latency or 0) / calls

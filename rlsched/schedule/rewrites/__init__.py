@@ -80,10 +80,7 @@ def _without_dead(flow: Dataflow, kept: frozenset[Buffer]) -> Dataflow:
 @functools.lru_cache(maxsize=256)
 def watching(flow: Dataflow, flags: tuple[Buffer, ...], stored: frozenset[Buffer]) -> frozenset[str]:
     """The stages that serve the flags alone."""
-    useful = (
-        _upstream(flow, [stage for stage in flow.stages if not stored.isdisjoint(stage.outputs)]) if flags else None
-    )
-    return frozenset(stage.name for stage in flow.stages if useful is not None and stage not in useful)
+    return frozenset(flow.order.keys() - _without_dead(flow, stored).order.keys()) if flags else frozenset()
 
 
 @functools.lru_cache(maxsize=256)

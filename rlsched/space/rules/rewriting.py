@@ -22,6 +22,7 @@ from rlsched.space.rules.cpu_placement import USUAL_SCRATCH
 from rlsched.targets import CpuTarget, Target
 
 _FEWEST_CHANNELS, _LEAST_SAVING = 12, 1.2  # Below these, Winograd's transforms cost more than they save.
+_LARGEST = 1 << 30  # bytes of a convolution's tensor. Transformed, it takes up to four times as many.
 _BLOCKS = (4, 6, 12, 24, 48, 96)  # of queries: multiples of the usual register tiles
 _FEWEST_QUERIES = 4
 _MOST_SCORES = 1 << 24  # Beyond these, attention is always blocked, so that its memory never grows with their number.
@@ -58,7 +59,7 @@ def choose_winograd(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
     tiles = [tile for tile in found.tiles if found.saving(tile) >= _LEAST_SAVING]
     if min(filters, found.channel.extent) < _FEWEST_CHANNELS or not tiles or why_not_rewritten(schedule, stage):
         return schedule
-    if stage in schedule.constant_stages() or not _fits(work, found):
+    if stage in schedule.constant_stages() or max(own.nbytes for own in (*work.inputs, *work.outputs)) > _LARGEST:
         return schedule
     is_constant = found.weights.buffer.name in schedule.constant_buffers()
     pixels = timed.points // found.weights.buffer.size
@@ -67,11 +68,6 @@ def choose_winograd(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
     describe = functools.partial(_describe_winograd, timed, found, is_constant, target)
     tile = choose(Topic.REWRITE, stage, "winograd", [0, *tiles], max(enough, default=0), 0, describe)
     return rewrite(schedule, stage, "winograd", tile) if tile else schedule
-
-
-def _fits(work: Stage, found: Convolution) -> bool:
-    """Whether its tensors, which are up to four times the size of the direct sum's, stay of a usable size."""
-    return max(work.outputs[0].nbytes, found.data.buffer.nbytes) <= 1 << 30
 
 
 def _describe_winograd(
