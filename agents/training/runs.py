@@ -194,6 +194,7 @@ class Run:
 
 def _target(data: dict[str, Any]) -> Target:
     fields: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+    fields.pop("max_scratch_bytes", None)  # It is the release's limit and not the machine's, and it has been raised.
     return {"cpu": CpuTarget, "cuda": CudaTarget}[fields.pop("kind")](**fields)
 
 
