@@ -1,5 +1,6 @@
 """Files of each version of each stored format. Every later release must open them, so they are never made again."""
 
+from rlsched.space import Space
 import contextlib
 import lzma
 import shutil
@@ -45,7 +46,7 @@ def test_a_training_run_of_version_1(tmp_path):
     run = Run.open(shutil.copytree(FORMATS / "run-1", tmp_path / "run"))
     ((task, records),) = run.data(run.records()).items()
     assert task.workload == parse_spec("matmul:m=16,n=24,k=8") and str(task.target) == "cpu:avx2,threads=1"
-    assert len(records) == 16 and run.rounds == 1
+    assert len(records) == 16 and run.rounds == 1 and Space(task.workload, task.target).rejects_nothing
     assert rlsched.tune("matmul:m=8,n=8,k=8", target="cpu", trials=0, policy=run.folder).report["guide"].endswith("run")
     assert run.weights.exists()
 
