@@ -22,6 +22,7 @@ from rlsched.space.rules.cpu_placement import USUAL_SCRATCH
 from rlsched.targets import CpuTarget, Target
 
 _FEWEST_CHANNELS, _LEAST_SAVING = 12, 1.2  # Below these, Winograd's transforms cost more than they save.
+_FEWEST_TILES = 6
 _LARGEST = 1 << 30  # bytes of a convolution's tensor. Transformed, it takes up to four times as many.
 _BLOCKS = (4, 6, 12, 24, 48, 96)  # of queries: multiples of the usual register tiles
 _FEWEST_QUERIES = 4
@@ -63,6 +64,9 @@ def choose_winograd(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
         return schedule
     is_constant = found.weights.buffer.name in schedule.constant_buffers()
     pixels = timed.points // found.weights.buffer.size
+    if found.weights.buffer.nbytes > facts.caches(target)[1]:
+        # Larger filters that few tiles use would only take longer to read.
+        tiles = [n for n in tiles if n == tiles[0] or pixels >= _FEWEST_TILES * n ** len(found.windows)]
     # Each transformed weight must serve enough tiles to pay for its reading, or for its transform.
     enough = [n for n in tiles if pixels >= (12 if is_constant else 256) * n ** len(found.windows)]
     describe = functools.partial(_describe_winograd, timed, found, is_constant, target)
