@@ -64,7 +64,7 @@ def in_pieces(
 
 
 def join(session: Session, pieces: Sequence[Found], is_timed: bool, deadline: float) -> Found:
-    """The kernel of a whole range. The keys of its choices begin with their piece, as in "17..128: out0.unroll"."""
+    """The kernel of a whole range. The keys of its choices begin with their piece, as in "33..128: out0.unroll"."""
     schedule, choices = joined(session.workload, [piece.schedule for piece in pieces]), dict[str, Any]()
     for piece in pieces:
         (size,) = piece.schedule.narrowed_in(session.workload)

@@ -8,8 +8,7 @@ from rlsched.ir.workload import Workload
 from rlsched.schedule import Schedule, replay, split_range
 from rlsched.targets import Target
 
-# Lengths of a sum. Up to the first it fills a vector or two, and up to the second its operands stay in the first cache.
-_CUTS = (16, 128)
+_CUTS = (8, 32, 128)  # Lengths of a sum. The best tiles, and whether packing pays, change at about this pace.
 
 
 def pieces_of(workload: Workload, target: Target) -> list[Workload]:

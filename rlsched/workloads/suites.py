@@ -113,7 +113,7 @@ def _ranges() -> Suite:
 
 @functools.cache
 def _rewrites() -> Suite:
-    """Convolutions that Winograd applies to, and attention, also over the pieces that a range is cut into."""
+    """Convolutions that Winograd applies to, and attention, also over short ranges, as the pieces of a long one are."""
     taken = [*RACE.values(), *PAPER.values(), *WIDER.values(), *_OF_MODELS]
     generator = Generator(37, taken + [own for part in _every_family(*_DRAWS["cpu"]) for own in part], REWRITE_SCALE)
     held_out = [generator.draw(name) for _ in range(3) for name in REWRITE_FAMILIES]

@@ -225,11 +225,11 @@ def test_a_range_of_sums_is_tuned_in_pieces_and_picks_among_them_at_run_time(tmp
     spec = "attention:b=2,seq=1,dim=8,keys=1..300"
     kernel = rlsched.tune(spec, trials=4)
     assert kernel.report["trials"] == 4 and kernel.latency
-    assert {key.partition(":")[0] for key in kernel.report["moves"]} == {"1..16", "17..128", "129..300"}
+    assert {key.partition(":")[0] for key in kernel.report["moves"]} == {"1..8", "9..32", "33..128", "129..300"}
     assert rlsched.tune(spec, trials=4).report["measured"] == 0
     kernel.save(tmp_path / "kernel.json")
     loaded, q = rlsched.load(tmp_path / "kernel.json"), torch.randn(2, 1, 8)
-    for keys in (1, 16, 17, 128, 129, 300):
+    for keys in (1, 8, 9, 32, 33, 128, 129, 300):
         k, v = torch.randn(2, 2, keys, 8)
         torch.testing.assert_close(loaded(q, k, v), F.scaled_dot_product_attention(q, k, v))
 
