@@ -186,7 +186,7 @@ def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, floa
     if "onnx" in peers:
         calls["onnx"] = onnx_runtime(model, inputs)
     with own_core():
-        times = side_by_side(list(calls.values()), rounds=3 if batch == 1 else 1, pause=0.06)
+        times = side_by_side(list(calls.values()), rounds=5 if batch == 1 else 2, pause=0.06)
     return figures | {who: statistics.median(own) for who, own in zip(calls, times, strict=True)}
 
 
