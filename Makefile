@@ -71,6 +71,7 @@ bench-avx2: $(VENV)/bench-installed
 
 bench-targets: install
 	$(BIN)/python benchmarks/call_cost.py
+	$(BIN)/python benchmarks/small.py
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/measure_rate.py
 	$(BIN)/python benchmarks/collecting.py

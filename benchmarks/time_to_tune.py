@@ -1,4 +1,7 @@
-"""The wall clock of `tune` in a new process with an empty store, after import, on kernels of about a millisecond."""
+"""The wall clock of `tune` in a new process with an empty store, after import.
+
+It is taken on kernels of about a millisecond, and with no trials on PyTorch's operators over a tensor of 256 MiB.
+"""
 
 import os
 import statistics
@@ -22,14 +25,29 @@ print(time.monotonic() - start)
 """
 
 
-def seconds(spec: str, trials: int) -> float:
+LARGE = ("torch.nn.functional.gelu(x)", "x.softmax(-1)", "x.sum(0)")
+LARGE_CHILD = """
+import sys, time, torch
+from rlsched import tune
+x, function = torch.randn(8192, 8192), eval("lambda x: " + sys.argv[1])
+start = time.monotonic()
+tune(function, (x,), trials=0)
+print(time.monotonic() - start)
+"""
+
+
+def seconds(child: str, *arguments: object) -> float:
     with tempfile.TemporaryDirectory() as home:
-        command = [sys.executable, "-c", CHILD, spec, str(trials)]
+        command = [sys.executable, "-c", child, *map(str, arguments)]
         return float(subprocess.check_output(command, env=os.environ | {"RLSCHED_HOME": home}))
+
+
+def show(label: str, times: list[float]) -> None:
+    each = ", ".join(f"{own:.2f}" for own in times)
+    print(f"{label}: {statistics.geometric_mean(times):.2f} s, from {each}", flush=True)
 
 
 if __name__ == "__main__":
     for trials in (0, 8, 32):
-        times = [seconds(spec, trials) for spec in SPECS]
-        each = ", ".join(f"{own:.2f}" for own in times)
-        print(f"{trials} trials: {statistics.geometric_mean(times):.2f} s, from {each}", flush=True)
+        show(f"{trials} trials", [seconds(CHILD, spec, trials) for spec in SPECS])
+    show("256 MiB", [seconds(LARGE_CHILD, own) for own in LARGE])
