@@ -1,6 +1,5 @@
 """Files of each version of each stored format. Every later release must open them, so they are never made again."""
 
-from rlsched.space import Space
 import contextlib
 import lzma
 import shutil
@@ -16,6 +15,7 @@ from rlsched.graph import cache
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
 from rlsched.schedule import replay
+from rlsched.space import Space
 from rlsched.workloads.specs import parse_spec
 
 FORMATS = Path(__file__).parent / "data" / "formats"
