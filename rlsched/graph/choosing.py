@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from rlsched.envs.state import State
 from rlsched.graph import cache
 from rlsched.graph.cuts import Cut, Cuts
 from rlsched.graph.fusion import Group
-from rlsched.graph.kernels import Entry, choose
+from rlsched.graph.kernels import Entry, by_workload, choose, kernels_of
 from rlsched.graph.pytorch import Tensors
 from rlsched.graph.timing import time_kernels
 from rlsched.ir.workload import Workload
@@ -78,8 +78,10 @@ class Choosing:
         for key, option in sorted(gains, key=gains.__getitem__, reverse=True):
             if gains[key, option] < _PROMISING or self._is_late():
                 break
+            if key in cut.taken:
+                continue
             other = self._cuts.of({**cut.taken, key: option})
-            if key not in cut.taken and self._is_usable(other) and self._is_faster(other, cut):
+            if self._is_usable(other) and self._is_faster(other, cut):
                 cut = other
         return cut
 
@@ -101,29 +103,25 @@ class Choosing:
 
     def _entries_of(self, cut: Cut) -> list[Entry]:
         """One for each of its workloads. Those that no earlier cut had are tuned now."""
-        alike: dict[Workload, list[Group]] = collections.defaultdict(list)
-        for group in cut.groups:
-            if group.translation:
-                alike[group.translation.workload].append(group)
         if fresh := [g for g in cut.groups if g.translation and g.translation.workload not in self._entries]:
             left, constants = self._deadline - time.monotonic(), functools.partial(self._constants, fresh)
             found = choose(fresh, constants, self._target, self._trials, self._seconds, left, self._policy)
             self._entries |= {entry.workload: entry for entry in found}
-        return [replace(self._entries[workload], groups=groups) for workload, groups in alike.items()]
+        return [replace(self._entries[workload], groups=groups) for workload, groups in by_workload(cut.groups).items()]
 
     def _is_usable(self, cut: Cut) -> bool:
-        served = _kernels(self._entries_of(cut))
+        served = kernels_of(self._entries_of(cut))
         return all(group in served for group in cut.groups if group.needs_kernel)
 
     def _is_faster(self, other: Cut, cut: Cut) -> bool:
         """By the groups in which the two differ, timed in turns so that both have the same caches."""
         sides = [_differing(other, cut), _differing(cut, other)]
-        served = _kernels([*self._entries_of(other), *self._entries_of(cut)])
+        served = kernels_of([*self._entries_of(other), *(entries := self._entries_of(cut))])
         if not all(group in served for group in sides[0]):
             return False
-        kernels = {group: entry.artifact for side in sides for group in side if (entry := served.get(group))}
-        times = time_kernels({g: own for g, own in kernels.items() if own}, self._constants([*kernels]), self._target)
-        for entry in self._entries_of(cut):  # What the usual cut leaves to PyTorch takes PyTorch's time.
+        kernels = {group: served[group] for side in sides for group in side if group in served}
+        times = time_kernels(kernels, self._constants([*kernels]), self._target)
+        for entry in entries:  # What the usual cut leaves to PyTorch takes PyTorch's time.
             times |= {group: entry.comparison.before or 0 for group in entry.groups if group not in served}
         after, before = (sum(times[group] for group in side) for side in sides)
         return after < (1 - _CLEAR_GAIN) * before
@@ -131,10 +129,6 @@ class Choosing:
 
 def _workloads(groups: Iterable[Group]) -> list[Workload]:
     return [group.translation.workload for group in groups if group.translation]
-
-
-def _kernels(entries: Iterable[Entry]) -> Mapping[Group, Entry]:
-    return {g: entry for entry in entries if entry.artifact and not entry.comparison.reason for g in entry.groups}
 
 
 def _differing(cut: Cut, other: Cut) -> list[Group]:

@@ -18,6 +18,7 @@ from rlsched.graph.choosing import Choosing
 from rlsched.graph.cuts import Cuts
 from rlsched.graph.fusion import Group
 from rlsched.graph.graphs import Graph
+from rlsched.graph.kernels import kernels_of
 from rlsched.graph.marking import UNSUPPORTED_DTYPE
 from rlsched.graph.plan import Plan
 from rlsched.graph.pytorch import Tensors, fold
@@ -115,7 +116,7 @@ class Compilation:
         summary, groups = Summary.of(cut, entries), cut.groups
         dtypes = [group.reason for group in groups if group.reason and group.reason.startswith(UNSUPPORTED_DTYPE)]
         warning = ("some operators", f"{dtypes[0]}; convert the model with float()") if dtypes else None
-        if kernels := {g: e.artifact for e in entries if e.artifact and not e.comparison.reason for g in e.groups}:
+        if kernels := kernels_of(entries):
             self.outcome = Outcome(summary, Plan(cut.tape, groups, kernels, target, options.freeze), None, warning)
         else:
             reason = warning[1] if warning else LOST_TO_PYTORCH if entries else _NO_KERNEL

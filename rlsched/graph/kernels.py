@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +55,21 @@ class Entry:
     measured: int = 0
 
 
+def by_workload(groups: Iterable[Group]) -> dict[Workload, list[Group]]:
+    alike = defaultdict[Workload, list[Group]](list)
+    for group in groups:
+        if group.translation:
+            alike[group.translation.workload].append(group)
+    return alike
+
+
+def kernels_of(entries: Iterable[Entry]) -> dict[Group, Artifact]:
+    """For each group that is not left to PyTorch."""
+    return {
+        g: entry.artifact for entry in entries if entry.artifact and not entry.comparison.reason for g in entry.groups
+    }
+
+
 def choose(
     groups: Sequence[Group],
     constants: Callable[[], Tensors],
@@ -65,14 +80,11 @@ def choose(
     policy: str | None,
 ) -> list[Entry]:
     """`seconds` is the whole model's budget, and `left` what this graph may use of it."""
-    deadline, alike = time.monotonic() + left, defaultdict[Workload, list[Group]](list)
-    for group in groups:
-        if group.translation:
-            alike[group.translation.workload].append(group)
+    deadline = time.monotonic() + left
     entries, stored, fresh = list[Entry](), list[Entry](), list[Entry]()
     guide = None if policy is None else load_guide(policy, target)
     by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
-    for workload, own in alike.items():
+    for workload, own in by_workload(groups).items():
         paths = cache.paths_of(workload, target, by)
         found = next((known for path in paths if (known := cache.read(path)) and known.covers(trials, seconds)), None)
         entries.append(entry := Entry(workload, own, paths, Comparison(trials, seconds)))

@@ -94,8 +94,8 @@ def evaluate_boxes(
                     done.add((stage, box))
                     found = _run_stage(stage, arrays, [_wide(b.dtype) for b in stage.outputs], disturb, box)
                     for buffer, values in zip(stage.outputs, found, strict=True):
-                        is_disturbed = disturb and values.dtype == np.float64
-                        arrays[buffer][slices_of(box)] = disturb(values) if disturb and is_disturbed else values
+                        moved = disturb(values) if disturb and values.dtype == np.float64 else values
+                        arrays[buffer][slices_of(box)] = moved
             results.append(np.concatenate([arrays[output][slices_of(box)].ravel() for box in own]).astype(output.dtype))
     return results
 

@@ -67,7 +67,8 @@ def _upstream(flow: Dataflow, stages: Sequence[Stage]) -> set[Stage]:
     found, waiting = set(stages), list(stages)
     for stage in waiting:
         fresh = {own for buffer in stage.inputs if (own := flow.producer.get(buffer))} - found
-        found, waiting[len(waiting) :] = found | fresh, fresh
+        found |= fresh
+        waiting += fresh
     return found
 
 

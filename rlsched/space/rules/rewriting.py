@@ -53,8 +53,9 @@ _encoded = functools.lru_cache(maxsize=1024)(encoded)
 def choose_winograd(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
     """The decision is the side of a tile of outputs, or 0 for the direct sum."""
     workload, target, work = schedule.workload, choose.target, schedule.nests[stage].stage
-    timed = stage_at(work, workload.samples[-1].sizes)
-    if not (convolution_of(work) and (found := convolution_of(timed))) or workload.updates:
+    if not convolution_of(work) or workload.updates:
+        return schedule
+    if not (found := convolution_of(timed := stage_at(work, workload.samples[-1].sizes))):
         return schedule
     filters = math.prod(axis.extent for axis in found.filters)
     tiles = [tile for tile in found.tiles if found.saving(tile) >= _LEAST_SAVING]
