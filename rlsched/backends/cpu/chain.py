@@ -77,6 +77,7 @@ class Chain:
             entry = ctypes.cast(executable.entry, ctypes.c_void_p).value or 0
             rows.append([entry, len(frame), *(number for place in frame for number in place)])
         self._table = array.array("q", [max(row[1] for row in rows), *(n for row in rows for n in row), 0])
+        self._address = self._table.buffer_info()[0]
 
     def __call__(self, bases: Sequence[int]) -> None:
-        self._run(array.array("q", [self._table.buffer_info()[0], *bases]).tobytes())
+        self._run(array.array("q", [self._address, *bases]).tobytes())

@@ -9,7 +9,8 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from rlsched.backends.cpu.memory import ZEROS, MemoryWriter, Prefetching
+from rlsched.backends.cpu.memory import ZEROS, Prefetching
+from rlsched.backends.cpu.prefetching import PrefetchWriter
 from rlsched.backends.cpu.pressure import BARRIER, pieces
 from rlsched.backends.cpu.values import Value, stored_type
 from rlsched.errors import Error
@@ -73,6 +74,7 @@ class _Module:
         self.declarations: set[str] = set()
         self.scratch_bytes = 0
         self.count = 0
+        self.folded: set[str] = set()  # the names of the buffers that the entry being written finds packed
 
     def entry(self, name: str, whole: Program, program: Program, is_setup: bool) -> None:
         """The function for one of the versions of `whole`. The frame has the folded buffers of them all."""
@@ -96,14 +98,13 @@ class _Module:
         if smaller := program.smaller:
             hand_over(smaller, all_of(a <= b.hi for a, b in zip(program.symbols, smaller.symbols, strict=True)))
         if program.is_small.vars and not is_setup:
-            function.threads = function.emit(
-                f"select {function.statement_value(program.is_small)}, i32 1, i32 {function.threads}"
-            )
+            function.is_small = function.statement_value(program.is_small)
         for buffer in program.temporaries:
             function.pointers[buffer.name] = function.take(aligned(buffer.nbytes))
         for intrinsic in dict.fromkeys(own.intrinsic for own in walk(body) if isinstance(own, Instruction)):
             function.paste(intrinsic.prologue, {})
             self.declarations.update(f"; needs {feature}" for feature in intrinsic.features)  # for an export's header
+        self.folded = set() if is_setup else {buffer.name for buffer in program.folded}
         function.block(body)
         if program.fallback:
             hand_over(program.fallback, program.has_failed)
@@ -118,13 +119,15 @@ class _Module:
         return "\n".join([*header, *self.functions, *sorted(self.declarations), attributes, ""])
 
 
-class _Function(MemoryWriter):
+class _Function(PrefetchWriter):
     def __init__(self, module: _Module) -> None:
         super().__init__(module.declarations, module.target.isa)
         self.module = module
-        self.scratch, self.used, self.threads = "", 0, str(module.target.threads)
+        self.scratch, self.used = "", 0
+        self.is_small: Value | None = None  # whether a range's call runs on one thread
         self._stack: dict[Buffer, str] = {}
         self._allocas: list[str] = []
+        self._loops: list[For] = []  # those around the statement being written
         self._pasted: dict[tuple[str, str], str] = {}
 
     def finish(self, signature: str) -> None:
@@ -191,10 +194,10 @@ class _Function(MemoryWriter):
                 self._branch(statement)
             case For(kind=kind) if kind is PARALLEL and self.module.target.threads > 1:
                 self._parallel(statement)
-            case For(var, extent, kind, inner, notes) if kind is SERIAL or kind is PARALLEL:
+            case For(var, extent, kind, _, notes) if kind is SERIAL or kind is PARALLEL:
                 around, distance = self.prefetching, note(notes, "prefetch")
                 self.prefetching = Prefetching(var, min(distance, var.extent), set()) if distance > 0 else around
-                self._loop(var, "0", self.statement_value(extent).name, inner)
+                self._loop(statement, "0", self.statement_value(extent).name)
                 self.prefetching = around
             case _:
                 raise Error("this schedule binds GPU threads or shares memory among them; use a CUDA target")
@@ -235,6 +238,8 @@ class _Function(MemoryWriter):
                     self._stack[buffer] = self._alloca(stored_type(buffer.dtype), buffer.elements)
                 self.pointers[buffer.name] = self._stack[buffer]
             self.loaded.pop(buffer, None)
+        if buffer.scope == REGISTER:
+            self.fetch_tile_end(body)
         self._statements(body)
         self.used = before
 
@@ -246,15 +251,20 @@ class _Function(MemoryWriter):
         self.block(statement.otherwise)
         self._enter(end, f"label %{end}")
 
-    def _loop(self, var: Var, start: str, stop: str, body: Body, step: str = "1") -> None:
+    def _loop(self, loop: For, start: str, stop: str, step: str = "1") -> None:
+        var, body = loop.var, loop.body
         if self.module.has_sizes:
             self._hoist(body)
+        self._loops.append(loop)
+        ahead = self.share_of_next_panel(self._loops, self.module.folded)
         head, latch, end, before = self.fresh("loop"), self.fresh("next"), self.fresh("end"), self.label
         self._enter(head, f"i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{head}, label %{end}")
         counter = self.emit(f"phi i64 [{start}, %{before}], [%{latch}.i, %{latch}]")
         self.indices[var] = Value(counter, "i64")
+        if ahead:
+            self.fetch_share(ahead, counter)
         self.block(body)
-        del self.indices[var]
+        del self.indices[var], self._loops[-1]
         self._enter(latch, f"label %{latch}")
         self.lines.append(f"  %{latch}.i = add nuw nsw i64 {counter}, {step}")
         self._enter(end, f"i1 {self.emit(f'icmp slt i64 %{latch}.i, {stop}')}, label %{head}, label %{end}")
@@ -287,27 +297,40 @@ class _Function(MemoryWriter):
         worker = _Function(module)
         worker.pointers = {name: worker.field("ptr", position) for position, name in enumerate(names)}
         worker.indices = {var: Value(worker.field("i64", len(names) + n), "i64") for n, var in enumerate(variables)}
-        me, team = (
-            worker.emit(f"zext i32 {worker.intrinsic(f'omp_get_{what}', 'i32')} to i64")
-            for what in ("thread_num", "num_threads")
-        )
+        me, team = "%me", "%team"
         offset = worker.emit(f"mul i64 {me}, {_scratch_bytes(loop.body, 1)}")
         worker.scratch = worker.emit(f"getelementptr i8, ptr {worker.field('ptr', len(captured) - 1)}, i64 {offset}")
         jobs = worker.statement_value(loop.extent).name
         if note(loop.notes, "interleave"):
-            worker._loop(loop.var, me, jobs, loop.body, team)
+            worker._loop(loop, me, jobs, team)
         else:
             start, stop = (
                 worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {jobs}')}, {team}")
                 for n in (me, worker.emit(f"add i64 {me}, 1"))
             )
-            worker._loop(loop.var, start, stop, loop.body)
+            worker._loop(loop, start, stop)
         module.count += 1
         name = f"parallel{module.count}"
-        worker.finish(f"internal void @{name}(ptr %frame)")
+        worker.finish(f"internal void @{name}(ptr %frame, i64 {me}, i64 {team})")
+        self._start_team(name, frame)
 
-        self.intrinsic("GOMP_parallel", "void", f"ptr @{name}", f"ptr {frame}", f"i32 {self.threads}", "i32 0")
-        self.loaded = {}
+    def _start_team(self, worker: str, frame: str) -> None:
+        """A small call goes straight to the worker, as even a team of one takes a microsecond to start."""
+        member, end = _Function(self.module), self.fresh("end")
+        me, team = (
+            member.emit(f"zext i32 {member.intrinsic(f'omp_get_{what}', 'i32')} to i64")
+            for what in ("thread_num", "num_threads")
+        )
+        member.lines.append(f"  call void @{worker}(ptr %frame, i64 {me}, i64 {team})")
+        member.finish(f"internal void @{worker}.member(ptr %frame)")
+        if self.is_small:
+            alone, together = self.fresh("then"), self.fresh("else")
+            self._enter(alone, f"{self.is_small}, label %{alone}, label %{together}")
+            self.lines.append(f"  call void @{worker}(ptr {frame}, i64 0, i64 1)")
+            self._enter(together, f"label %{end}")
+        threads = f"i32 {self.module.target.threads}"
+        self.intrinsic("GOMP_parallel", "void", f"ptr @{worker}.member", f"ptr {frame}", threads, "i32 0")
+        self._enter(end, f"label %{end}")
 
 
 def _outside_buffers(body: Body) -> Sequence[str]:

@@ -20,7 +20,7 @@ Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset
 # A masked-off load reads this constant in place of its buffer.
 _ZERO_BYTES = 128
 ZEROS = f"@zero = private constant [{_ZERO_BYTES // 8} x i64] zeroinitializer, align 8"
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 class Prefetching(NamedTuple):
@@ -136,11 +136,14 @@ class MemoryWriter(ValueWriter):
     ) -> None:
         """A prefetch never faults, so it may reach past the buffer's end."""
         terms, offset = address
-        line = buffer.name, (terms, offset * DTYPE_BYTES[buffer.dtype] // _LINE_BYTES)
+        line = buffer.name, (terms, offset * DTYPE_BYTES[buffer.dtype] // LINE_BYTES)
         if (step := dict(terms).get(var)) and line not in lines:
             lines.add(line)
-            ahead = self._pointer(buffer, (terms, offset + step * distance))
-            self.intrinsic("llvm.prefetch.p0", "void", ahead, "i32 0", "i32 3", "i32 1")  # data, to read, into L1
+            self.prefetch(self._pointer(buffer, (terms, offset + step * distance)))
+
+    def prefetch(self, pointer: str, level: int = 1) -> None:
+        """Into the data cache of that level."""
+        self.intrinsic("llvm.prefetch.p0", "void", pointer, "i32 0", f"i32 {4 - level}", "i32 1")
 
     def load(self, load: Load) -> Value:
         known = self.computed if load.looks_up else self.loaded.setdefault(load.buffer, {})

@@ -1,6 +1,7 @@
 """A lower bound on a workload's time, from the host's measured arithmetic rate and memory bandwidth."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 
 from rlsched.backends.cpu import allocate
@@ -8,7 +9,8 @@ from rlsched.backends.cpu.llvm import Library, compile_module
 from rlsched.backends.cpu.peak import FmaLoop
 from rlsched.targets import CpuTarget
 
-_STEPS, _STREAMS, _LEAST_BYTES = 200_000, 8, 32 << 20
+_STEPS, _LEAST_BYTES = 200_000, 32 << 20
+_STREAMS, _VECTORS = 4, 2  # One sequential stream gets less of the bandwidth. A step reads so many vectors of each.
 
 
 class Roofline:
@@ -17,7 +19,7 @@ class Roofline:
     def __init__(self, target: CpuTarget, flops: int, nbytes: int) -> None:
         self._loop = FmaLoop(target)
         self._library = Library(compile_module(_reader(target), target), ["read"], target)
-        step = 4 * target.lanes * _STREAMS
+        step = 4 * target.lanes * _STREAMS * _VECTORS
         steps, passes = -(-nbytes // (step * target.threads)), -(-_LEAST_BYTES // nbytes)
         self._data = allocate(target.threads * steps * step)
         self._data.fill(1)
@@ -36,6 +38,7 @@ class Roofline:
 
 def _reader(target: CpuTarget) -> str:
     vector, streams = f"<{target.lanes} x float>", range(_STREAMS)
+    loads, step = list(itertools.product(streams, range(_VECTORS))), f"[{_VECTORS} x {vector}]"
     lines = [
         "declare void @GOMP_parallel(ptr, ptr, i32, i32)",
         "declare i32 @omp_get_thread_num()",
@@ -49,14 +52,16 @@ def _reader(target: CpuTarget) -> str:
         "  %me = zext i32 %thread to i64",
         "  %first = mul i64 %me, %steps",
         "  %last = add i64 %first, %steps",
+        *(f"  %skipped{n} = mul i64 %steps, {n * target.threads}" for n in streams),
+        *(f"  %stream{n} = getelementptr {step}, ptr %data, i64 %skipped{n}" for n in streams),
         "  br label %pass",
         "pass:",
         "  %done = phi i64 [0, %entry], [%again, %passed]",
         "  br label %loop",
         "loop:",
         "  %i = phi i64 [%first, %pass], [%next, %loop]",
-        *(f"  %p{n} = getelementptr [{_STREAMS} x {vector}], ptr %data, i64 %i, i64 {n}" for n in streams),
-        *(f"  %v{n} = load volatile {vector}, ptr %p{n}, align 4" for n in streams),
+        *(f"  %p{n}.{v} = getelementptr {step}, ptr %stream{n}, i64 %i, i64 {v}" for n, v in loads),
+        *(f"  %v{n}.{v} = load volatile {vector}, ptr %p{n}.{v}, align 4" for n, v in loads),
         "  %next = add i64 %i, 1",
         "  %more = icmp slt i64 %next, %last",
         "  br i1 %more, label %loop, label %passed",

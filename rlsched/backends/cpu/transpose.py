@@ -6,11 +6,12 @@ the same way, in shorter runs.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from rlsched.ir.buffer import Buffer
-from rlsched.ir.expr import TRUE, Expr, Load, Var, terms_of
-from rlsched.ir.rewrite import loads
+from rlsched.ir.expr import TRUE, Expr, Load, Var, const, terms_of
+from rlsched.ir.rewrite import loads, substitute
 from rlsched.lower.program import Store
 
 Quads = dict[Load, tuple[Load, ...]]  # from each member to all of them, by rising offset
@@ -41,8 +42,13 @@ def find_quads(run: Sequence[Store], lane: Var) -> tuple[Quads, Quads]:
 def _are_disjoint(places: Sequence[Load], lane: Var) -> bool:
     stride = lane_stride(places[0].indices[0], lane)
     indices = [terms_of(place.indices[0]) for place in places]
-    if stride is None or any(terms != indices[0][0] for terms, _ in indices):
+    if any(terms != indices[0][0] for terms, _ in indices):
         return False
+    if stride is None:  # It may depend on a size.
+        offsets = {offset for _, offset in indices}
+        starts = [substitute(places[0].indices[0], {lane: const(n)}) for n in range(lane.extent)]
+        is_apart = all((b - a).lo > max(offsets) - min(offsets) for a, b in itertools.pairwise(starts))
+        return is_apart and len(offsets) == len(places)
     return len({offset + stride * n for _, offset in indices for n in range(lane.extent)}) == len(places) * lane.extent
 
 

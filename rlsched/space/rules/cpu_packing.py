@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import log2
 from typing import NamedTuple
 
-from rlsched.ir.buffer import LOCAL
+from rlsched.ir.buffer import LOCAL, Packing
 from rlsched.ir.dtypes import DTYPE_BYTES, holds, wide
 from rlsched.ir.expr import Load
 from rlsched.schedule import (
@@ -27,6 +27,8 @@ from rlsched.space.facts import Copy
 from rlsched.space.rules.cpu_copies import tile_packing, tiled_copy, vectorize_rows
 from rlsched.space.rules.cpu_placement import scratch_left
 from rlsched.space.rules.cpu_plan import Facts, Plan
+
+_STREAMED_BYTES = 32 << 10
 
 
 class _Site(NamedTuple):
@@ -144,8 +146,29 @@ class Packer(NamedTuple):
         units = {axis: size for axis, size in plan.use.extents.items() if axis in dict(digits)} if plan.use else {}
         inner = [(axis, units.get(axis, 1)) for axis, size in plan.registers.items() if size > units.get(axis, 0)]
         packing = tile_packing(read, schedule.nests[self.work], tile, inner + digits)
+        if like is None and self._is_read_once(read):
+            packing = self._in_streams(read, packing, inner)
         tiled, steps = tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target, transposes)
         return schedule.but(nests={**schedule.nests, copy: tiled}, trace=schedule.trace + steps)
+
+    def _is_read_once(self, read: Access) -> bool:
+        """Whether it is a large weight that one register tile's rows share, as in decoding. Memory sets that pace."""
+        plan, others = self.plan, [axis for axis in self.plan.stage.axes if axis.name not in read.strides]
+        is_large = read.buffer.name in plan.constants and read.rate == 1 and read.buffer.nbytes >= _STREAMED_BYTES
+        is_matrix = bool(plan.use and plan.use.rows)
+        return is_large and not is_matrix and all(axis.extent <= plan.registers.get(axis.name, 1) for axis in others)
+
+    def _in_streams(self, read: Access, packing: Packing, inner: Sequence[tuple[str, int]]) -> Packing:
+        """With the rows or the vectors of a register tile far apart, each in a run of its own through all the tiles.
+
+        A core gets more of the memory's bandwidth from several sequential streams than from one.
+        """
+        plan, dims = self.plan, {read.plain_axis(dim): dim for dim in range(len(read.dims))}
+        for axis, unit in inner:
+            block = plan.target.lanes if axis == plan.vector and unit == 1 else unit
+            if axis in dims and plan.registers[axis] > block:
+                return (stream := (dims[axis], block)), *(digit for digit in packing if digit != stream)
+        return packing
 
     def _loops_for(self, read: Access, nest: Nest) -> dict[str, str]:
         """The loops at which a copy would be read more than once."""
