@@ -103,7 +103,7 @@ class _Dispatcher:
         self.is_open = bool(graph.variation)
         self._refusal = refused(graph.refusal) if graph.refusal else None
         self._compiled: list[Compilation] = []  # those that leave the least to PyTorch first
-        self._steady: tuple[Callable[[Sequence[Any]], Any], Summary] | None = None  # the only plan's quick call
+        self._steady: tuple[Callable[..., Any], Summary] | None = None  # the only plan's quick call
         self._thread: threading.Thread | None = None
         self._failure: str | None = None  # of that thread, after which none is started
         self._counts: collections.Counter[Call] = collections.Counter()
@@ -111,7 +111,8 @@ class _Dispatcher:
 
     def __call__(self, *given: Any) -> Any:
         model, arguments = calls.running() or self._model, self._graph.unwrapped(given)
-        if (steady := self._steady) and not self._hindrance(arguments) and (outputs := steady[0](arguments)):
+        steady = self._steady
+        if steady and not self._hindrance(arguments) and (outputs := steady[0](arguments, {})) is not None:
             model.count(None, steady[1], arguments, self._graph.constants)
             return outputs
         outcome, reason, result = self._run(model, arguments)
@@ -120,7 +121,8 @@ class _Dispatcher:
             model.warn(*outcome.warning)
         if outcome and outcome.plan:
             model.note_compared(outcome.summary, outcome.plan.compared_bytes)
-            if not (reason or outcome.warning) and outcome.plan.quickly and self._graph.is_fixed:
+            needs_tests = reason or outcome.warning or outcome.plan.may_write_a_weight or not self._graph.is_fixed
+            if outcome.plan.quickly and not needs_tests:
                 self._steady = outcome.plan.quickly, outcome.summary
         return result
 

@@ -10,6 +10,7 @@ from rlsched.errors import FAULTS, NOT_INT4
 from rlsched.frontend.tape import Op, Tape, Value, fits_int4
 from rlsched.graph import packed
 from rlsched.graph.fusion import Group
+from rlsched.graph.picking import picker
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.runtime import forks
 from rlsched.runtime.marks import address, places, summary
@@ -82,13 +83,14 @@ class Bindings(dict[tuple[int, ...], Binding]):
 
     def finder(self, positions: Mapping[Value, int]) -> Callable[[Sequence[Any]], Binding | None]:
         """A quick `current` on a call's inputs, which gives None unless nothing has changed since that last ran."""
-        weights, watched = ([positions[value] for value in own] for own in (self._weights, self._watched))
+        weights, watched = (picker([positions[value] for value in own]) for own in (self._weights, self._watched))
+        is_watching = bool(self._watched)
 
         def find(inputs: Sequence[Any]) -> Binding | None:
-            found = self.get(places([inputs[n] for n in weights]))
-            if found is None or not watched:
+            found = self.get(places(weights(inputs)))
+            if found is None or not is_watching:
                 return found
-            return found if found.summary and summary([inputs[n] for n in watched]) == found.summary else None
+            return found if found.summary and summary(watched(inputs)) == found.summary else None
 
         return find
 

@@ -40,7 +40,7 @@ _BY_MODULE: "weakref.WeakKeyDictionary[nn.Module, Model]" = weakref.WeakKeyDicti
 _latest: list[Report] = []
 
 
-@dataclass
+@dataclass(slots=True)
 class _Call:
     """`modules` and `uses`, which has what became of each weight by its id, are for a model's first call only."""
 
@@ -61,6 +61,7 @@ class Model:
         self._warned: set[str] = set()
         self._why_mostly_left: str | None = None
         self._is_judged = False
+        self._is_settled = False  # Past its first calls, only a missed one can change the judgement.
 
     def make_latest(self) -> None:
         _latest[:] = [self.report]
@@ -80,6 +81,7 @@ class Model:
         if reason:
             self._remedies[cause := reason.partition(";")[0]] = reason
             self.report.missed[cause] += 1
+            self._is_settled = False
         else:
             self.report.served += 1
         if (call := getattr(_THREAD, "call", None)) and call.model is self:
@@ -104,10 +106,10 @@ class Model:
 
         def leave() -> None:
             _THREAD.call = outer
-            if sys.exception() is handled:
+            if sys.exception() is not handled:
+                self._uncalled = self._uncalled if function is None else function
+            elif not (self._is_settled and call.graphs):
                 self._judge(call)
-            elif function is not None:
-                self._uncalled = function
 
         return leave
 
@@ -122,6 +124,7 @@ class Model:
         # Losing to PyTorch is what the comparison is for, so that is said only of a model that stays in use.
         reason = None if self._why_mostly_left == LOST_TO_PYTORCH else self._why_mostly_left
         if not reason and report.served + report.missed.total() >= _PATIENCE + len(self._summaries):
+            self._is_settled = True
             # Each summary stands for a call that was recorded, which only happens once.
             is_missing = report.missed.total() - len(self._summaries) > report.served
             reason = self._remedies[report.missed.most_common(1)[0][0]] if is_missing else self._why_mostly_left

@@ -9,41 +9,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlsched.agents.search.guide import Guide
-from rlsched.agents.search.strategies import GuidedSearch, likeliest
+from rlsched.agents.search.strategies import likeliest
 from rlsched.cost.analysis import analysis_of
 from rlsched.envs.state import State
 from rlsched.graph import cache
 from rlsched.graph.cuts import Cut, Cuts
 from rlsched.graph.fusion import Group
-from rlsched.graph.kernels import Entry, by_workload, choose, kernels_of
+from rlsched.graph.kernels import Entry, Search, by_workload, choose, kernels_of
 from rlsched.graph.pytorch import Tensors
 from rlsched.graph.timing import time_kernels
 from rlsched.ir.workload import Workload
-from rlsched.targets import Target
-from rlsched.tuning.reuse import finder_of
-from rlsched.tuning.tune import load_guide
 
 # A choice is tuned only if it is predicted to save this share of the graph's time, and kept if the kernels that it
 # changes then measure this much faster.
 _PROMISING, _CLEAR_GAIN = 0.005, 0.02
+_BUILD_SECONDS, _CALLS_IN_A_TRIAL = 0.1, 30  # The calls include the reference's share, and re-timing.
 
 
 class Choosing:
-    """`constants` gives the weights that some groups read. `seconds` is the model's budget, and `left` this graph's."""
+    """`constants` gives the weights that some groups read."""
 
-    def __init__(
-        self,
-        cuts: Cuts,
-        constants: Callable[[Sequence[Group]], Tensors],
-        target: Target,
-        trials: int,
-        seconds: float | None,
-        left: float,
-        policy: str | None,
-    ) -> None:
-        self._cuts, self._constants, self._target, self._policy = cuts, constants, target, policy
-        self._trials, self._seconds, self._deadline = trials, seconds, time.monotonic() + left
+    def __init__(self, cuts: Cuts, constants: Callable[[Sequence[Group]], Tensors], search: Search) -> None:
+        self._cuts, self._constants, self._search, self._target = cuts, constants, search, search.target
         self._entries: dict[Workload, Entry] = {}
         self._predicted = functools.cache(self._predict)
 
@@ -51,28 +38,25 @@ class Choosing:
     def measured(self) -> int:
         return sum(entry.measured for entry in self._entries.values())
 
-    @functools.cached_property
-    def _guide(self) -> Guide:
-        return load_guide(self._policy, self._target)
-
     def best(self) -> tuple[Cut, list[Entry]]:
         """With no trials it is the stored cut, or else the usual one."""
         cut = usual = self._cuts.usual
         if usual.offered:
-            by = finder_of(GuidedSearch(self._guide)).key if self._policy else ""
-            paths = cache.paths_of(_workloads(usual.groups), self._target, by)
-            found = (cache.read_cut(path, self._trials, self._seconds) for path in paths)
+            trials, seconds = self._search.trials, self._search.seconds
+            paths = cache.paths_of(_workloads(usual.groups), self._target, self._search.policy_key)
+            found = (cache.read_cut(path, trials, seconds) for path in paths)
             stored = next((own for own in found if own is not None), None)
-            if stored is None and self._trials:
+            if stored is None and trials:
                 cut = self._improved(usual)
                 for path in paths:
-                    cache.write_cut(path, cut.taken, self._trials, self._seconds)
+                    cache.write_cut(path, cut.taken, trials, seconds)
             elif stored and self._is_usable(chosen := self._cuts.of(stored)):
                 cut = chosen
         return cut, self._entries_of(cut)
 
     def _improved(self, cut: Cut) -> Cut:
         self._entries_of(cut)
+        allowance = sum(map(self._effort, self._entries))  # The other options may together take as long again.
         changes = [(key, option) for key, options in cut.offered.items() for option in options[1:]]
         gains = {change: self._gain(cut, self._cuts.of(dict([change]))) for change in changes if not self._is_late()}
         for key, option in sorted(gains, key=gains.__getitem__, reverse=True):
@@ -81,18 +65,25 @@ class Choosing:
             if key in cut.taken:
                 continue
             other = self._cuts.of({**cut.taken, key: option})
+            if (effort := sum(map(self._effort, {*_workloads(other.groups)} - self._entries.keys()))) > allowance:
+                continue
+            allowance -= effort
             if self._is_usable(other) and self._is_faster(other, cut):
                 cut = other
         return cut
 
     def _is_late(self) -> bool:
-        return time.monotonic() > self._deadline
+        return time.monotonic() > self._search.deadline
 
     def _predict(self, workload: Workload) -> float:
         """The seconds of the guide's likeliest kernel."""
-        candidate = likeliest(self._guide, State.start(workload, self._target))
-        (log_seconds,), _ = self._guide.predict([analysis_of(candidate, self._target)])
+        candidate = likeliest(guide := self._search.guide, State.start(workload, self._target))
+        (log_seconds,), _ = guide.predict([analysis_of(candidate, self._target)])
         return float(np.exp(log_seconds)) / sum(sample.repeats for sample in workload.samples)
+
+    def _effort(self, workload: Workload) -> float:
+        """About the seconds of one of its trials."""
+        return _BUILD_SECONDS + _CALLS_IN_A_TRIAL * self._predicted(workload)
 
     def _gain(self, cut: Cut, other: Cut) -> float:
         """The predicted share of the time that the other saves."""
@@ -104,8 +95,7 @@ class Choosing:
     def _entries_of(self, cut: Cut) -> list[Entry]:
         """One for each of its workloads. Those that no earlier cut had are tuned now."""
         if fresh := [g for g in cut.groups if g.translation and g.translation.workload not in self._entries]:
-            left, constants = self._deadline - time.monotonic(), functools.partial(self._constants, fresh)
-            found = choose(fresh, constants, self._target, self._trials, self._seconds, left, self._policy)
+            found = choose(fresh, functools.partial(self._constants, fresh), self._search)
             self._entries |= {entry.workload: entry for entry in found}
         return [replace(self._entries[workload], groups=groups) for workload, groups in by_workload(cut.groups).items()]
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ from rlsched.graph.choosing import Choosing
 from rlsched.graph.cuts import Cuts
 from rlsched.graph.fusion import Group
 from rlsched.graph.graphs import Graph
-from rlsched.graph.kernels import kernels_of
+from rlsched.graph.kernels import Search, kernels_of
 from rlsched.graph.marking import UNSUPPORTED_DTYPE
 from rlsched.graph.plan import Plan
 from rlsched.graph.pytorch import Tensors, fold
 from rlsched.graph.report import LOST_TO_PYTORCH, Report, Summary
 from rlsched.graph.variation import Call, Domain
-from rlsched.ir.sizes import Undecided
+from rlsched.ir.sizes import Undecided, most
 from rlsched.targets import Target
 from rlsched.tuning.tune import check_budget, target_for
 
@@ -110,7 +111,9 @@ class Compilation:
         if left <= 0 and self.domain.symbols:  # This plan takes the place of one that had kernels.
             trials, seconds, left = 0, None, math.inf
         policy = None if options.policy is None else os.fspath(options.policy)
-        choosing = Choosing(self._cuts, constants, target, trials, seconds, left, policy)
+        nbytes = sum(most(value.nbytes) for value in tape.inputs.values() if value.is_constant)
+        search = Search(target, trials, seconds, time.monotonic() + left, policy, nbytes)
+        choosing = Choosing(self._cuts, constants, search)
         cut, entries = choosing.best()
         report.measured += choosing.measured
         summary, groups = Summary.of(cut, entries), cut.groups

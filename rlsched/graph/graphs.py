@@ -48,7 +48,7 @@ class Graph:
         self.packs_int4 = True  # until a weight has outgrown four bits
         nodes = module.graph.find_nodes(op="placeholder")
         # Where each wrapped tensor is: the position of its wrapper, and an attribute of that.
-        self._wrapped: list[tuple[int, str]] = []
+        self._wrappers, self._attributes = list[int](), list[str]()
         examples, values = list(examples), [own.meta.get("example_value") for own in nodes]
         is_constant = [
             isinstance(x, torch.nn.Parameter) or internals.is_static(own)
@@ -56,11 +56,12 @@ class Graph:
         ]
         for n, example in enumerate(examples):
             for name in example.__tensor_flatten__()[0] if internals.is_wrapper(example) else ():
-                self._wrapped.append((n, name))
+                self._wrappers.append(n)
+                self._attributes.append(name)
                 examples.append(getattr(example, name))
                 values.append(getattr(values[n], name, None))
                 is_constant.append(is_constant[n])
-        wrappers = {n for n, _ in self._wrapped}
+        wrappers = set(self._wrappers)
         self._tensors = [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor) and n not in wrappers]
         self.constants = {n for n in self._tensors if is_constant[n]}
         # A Python float that changes between calls arrives as a tensor.
@@ -75,17 +76,16 @@ class Graph:
         read = [] if self.refusal else [*self._tensors, *(n for n in self._scalars if nodes[n].users)]
         self.variation = Variation(module, {n: values[n] for n in read if free_symbols(values[n])})
         self._integers = [n for n in read if n in self._scalars and not free_symbols(values[n])]
-        self.is_fixed = not (
-            self.variation.reads_anything or self._integers or self.numbers
-        )  # All its calls are alike.
+        # Whether all its calls are alike.
+        self.is_fixed = not (self.variation.reads_anything or self._integers or self.numbers)
 
     def unwrapped(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """From torch.compile's arguments."""
-        if not self._wrapped:
+        if not self._wrappers:
             return arguments
         found = list(arguments)
-        for position, name in self._wrapped:
-            found.append(getattr(found[position], name))
+        # The iterator is lazy, so it finds a wrapper that is itself wrapped, and has just been added.
+        found.extend(map(getattr, map(found.__getitem__, self._wrappers), self._attributes))
         return found
 
     def in_pytorch(self, *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finding a kernel for each distinct workload of a graph, and deciding whether it beats PyTorch."""
 
 import contextlib
+import functools
 import math
 import statistics
 import time
@@ -14,24 +15,26 @@ import numpy as np
 from rlsched.agents.search.guide import Guide
 from rlsched.agents.search.strategies import GuidedSearch
 from rlsched.backends.artifact import Artifact
+from rlsched.backends.cpu.eviction import can_evict
 from rlsched.envs.state import State
 from rlsched.errors import Error
 from rlsched.graph import cache
 from rlsched.graph.cache import Comparison
 from rlsched.graph.fusion import Group
 from rlsched.graph.pytorch import Tensors
-from rlsched.graph.scheduler import Task, schedule
+from rlsched.graph.scheduler import ROUND, Task, schedule
 from rlsched.graph.timing import time_beside_pytorch
 from rlsched.ir.workload import Workload
 from rlsched.measure.pool import Failure
 from rlsched.measure.records import Records
+from rlsched.measure.runner import Runner
 from rlsched.measure.session import Session
 from rlsched.measure.stalls import Stalled
 from rlsched.measure.workers import shared_workers
 from rlsched.schedule import Schedule, annotate, replay
 from rlsched.space.postprocs.annotations import apply_parallel
 from rlsched.space.rules.cpu_marking import JOBS_PER_CORE
-from rlsched.targets import Target
+from rlsched.targets import CpuTarget, Target
 from rlsched.tuning.found import Found, join, untimed
 from rlsched.tuning.pieces import pieces_of
 from rlsched.tuning.progress import progress_bar
@@ -41,6 +44,36 @@ from rlsched.tuning.tune import load_guide
 # A model has many workloads, so each draws fewer schedules from the policy than `tune` does.
 _SAMPLES, _UNTIMED_SAMPLES = 24, 4
 _NO_TIME = "the budget of seconds ran out first"
+
+
+@dataclass
+class Search:
+    """How a graph's workloads are tuned. `seconds` is the whole model's budget, and `deadline` ends this graph's part.
+
+    `weight_bytes` are those of all the graph's weights.
+    """
+
+    target: Target
+    trials: int
+    seconds: float | None
+    deadline: float
+    policy: str | None
+    weight_bytes: int
+
+    @functools.cached_property
+    def guide(self) -> Guide:
+        return load_guide(self.policy, self.target)
+
+    @functools.cached_property
+    def policy_key(self) -> str:
+        """A run that has trained on is another policy."""
+        return "" if self.policy is None else finder_of(GuidedSearch(self.guide)).key
+
+    @property
+    def has_cold_weights(self) -> bool:
+        """Whether each call finds them in main memory, as they do not fit the cache."""
+        target = self.target
+        return isinstance(target, CpuTarget) and can_evict(target) and 2 * self.weight_bytes > target.caches[2]
 
 
 @dataclass(eq=False)
@@ -70,22 +103,11 @@ def kernels_of(entries: Iterable[Entry]) -> dict[Group, Artifact]:
     }
 
 
-def choose(
-    groups: Sequence[Group],
-    constants: Callable[[], Tensors],
-    target: Target,
-    trials: int,
-    seconds: float | None,
-    left: float,
-    policy: str | None,
-) -> list[Entry]:
-    """`seconds` is the whole model's budget, and `left` what this graph may use of it."""
-    deadline = time.monotonic() + left
+def choose(groups: Sequence[Group], constants: Callable[[], Tensors], search: Search) -> list[Entry]:
+    target, trials, seconds = search.target, search.trials, search.seconds
     entries, stored, fresh = list[Entry](), list[Entry](), list[Entry]()
-    guide = None if policy is None else load_guide(policy, target)
-    by = finder_of(GuidedSearch(guide)).key if guide else ""  # A run that has trained on is another policy.
     for workload, own in by_workload(groups).items():
-        paths = cache.paths_of(workload, target, by)
+        paths = cache.paths_of(workload, target, search.policy_key)
         found = next((known for path in paths if (known := cache.read(path)) and known.covers(trials, seconds)), None)
         entries.append(entry := Entry(workload, own, paths, Comparison(trials, seconds)))
         if found:
@@ -96,8 +118,9 @@ def choose(
         fresh.append(entry)
     if not fresh:
         return entries
-    _search(fresh, target, trials, deadline, guide or load_guide(None, target))
-    shared_workers()[1].close()  # It holds the reference results, which can be larger than the model.
+    # The runner is closed, since it holds the reference results, which can be larger than the model.
+    with contextlib.closing(Runner(flush_cache=True) if search.has_cold_weights else shared_workers()[1]) as runner:
+        _search(fresh, search, runner)
     compared = [entry for entry in fresh if trials and entry.artifact]
     if kernels := {group: entry.artifact for entry in compared if entry.artifact for group in entry.groups}:
         times = time_beside_pytorch(kernels, constants(), target)
@@ -141,28 +164,32 @@ def _rebuild(entries: Sequence[Entry], target: Target) -> list[Entry]:
     return [entry for entry in wanted if not entry.artifact]
 
 
-def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: float, guide: Guide) -> None:
+def _search(entries: Sequence[Entry], search: Search, runner: Runner) -> None:
+    target, trials, deadline, guide = search.target, search.trials, search.deadline, search.guide
     finder = finder_of(GuidedSearch(guide))
     with contextlib.ExitStack() as stack:
         records = stack.enter_context(contextlib.closing(Records(optional=True)))
         bar, tasks = stack.enter_context(progress_bar()), dict[Entry, list[Task]]()
 
         def session_of(workload: Workload) -> Session:
-            return stack.enter_context(contextlib.closing(Session(workload, target, records, finder=finder)))
+            session = Session(workload, target, records, runner=runner, finder=finder)
+            return stack.enter_context(contextlib.closing(session))
 
         for entry in entries:
-            for session in map(session_of, pieces_of(entry.workload, target)):
+            sessions = list(map(session_of, pieces_of(entry.workload, target)))
+            share = min(trials, max(ROUND, trials // len(sessions)))
+            for session in sessions:
                 strategy = GuidedSearch(guide, _SAMPLES if trials else _UNTIMED_SAMPLES, hints_for(session))
                 start, random = State.start(session.workload, target), np.random.default_rng(len(session.trials))
-                tasks.setdefault(entry, []).append(Task(session, len(entry.groups), strategy, start, random))
+                tasks.setdefault(entry, []).append(Task(session, len(entry.groups), share, strategy, start, random))
         every = [task for own in tasks.values() for task in own]
         every[0].session.warm_up(max(1, trials))
-        line = bar.add_task(f"tuning {len(entries)} workloads", total=len(every) * trials + len(entries))
+        line = bar.add_task(f"tuning {len(entries)} workloads", total=sum(task.trials for task in every) + len(entries))
         if trials:
-            schedule(every, trials, deadline, lambda: bar.advance(line))
+            schedule(every, deadline, lambda: bar.advance(line))
         for entry in sorted(entries, key=lambda own: -len(own.groups) * own.workload.largest_timed.points):
             try:
-                pieces = [_winner(task, trials, deadline) for task in tasks[entry]]
+                pieces = [_winner(task, deadline) for task in tasks[entry]]
                 winner = join(session_of(entry.workload), pieces, False, deadline) if pieces[1:] else pieces[0]
                 entry.artifact = winner.artifact
                 entry.comparison.trace, entry.comparison.digest = list(winner.schedule.trace), winner.artifact.digest
@@ -172,8 +199,8 @@ def _search(entries: Sequence[Entry], target: Target, trials: int, deadline: flo
             bar.advance(line)
 
 
-def _winner(task: Task, trials: int, deadline: float) -> Found:
-    is_late = time.monotonic() > deadline
+def _winner(task: Task, deadline: float) -> Found:
+    trials, is_late = task.trials, time.monotonic() > deadline
     if is_late and not task.session.best():
         raise Error(_NO_TIME)
     if trials and not is_late and math.isfinite(task.expected_gain):

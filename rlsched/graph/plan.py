@@ -20,14 +20,16 @@ from rlsched.frontend.tape import Nested, Ref, Tape, Value
 from rlsched.graph import arena
 from rlsched.graph.bindings import Bindings
 from rlsched.graph.fusion import Group
+from rlsched.graph.picking import picker
 from rlsched.graph.pytorch import empty, run_ops
-from rlsched.ir.sizes import Sizes, value_at, varies
+from rlsched.ir.sizes import Sizes, shape_at, value_at, varies
 from rlsched.runtime import forks
 from rlsched.runtime.arrays import torch_stream
-from rlsched.runtime.marks import address
+from rlsched.runtime.marks import address, places
 from rlsched.targets import Target
 
 _Chain = Callable[[Sequence[int]], None]
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, strides and a dtype
 
 
 class _Step(NamedTuple):
@@ -53,6 +55,15 @@ class _Layout(NamedTuple):
     nbytes: int
 
 
+class _Shaped(NamedTuple):
+    """What follows from a call's sizes: the layout with its key, the fresh results' forms, and the symbols' values."""
+
+    key: tuple[int, ...]
+    layout: _Layout
+    forms: list[_Form]
+    lengths: list[int]
+
+
 class Plan:
     """`kernels` has an artifact for each group that is not left to PyTorch. Any thread may call a plan."""
 
@@ -68,7 +79,7 @@ class Plan:
         self._lives, self._scratch, self._layouts = lives, scratch, dict[tuple[int, ...], _Layout]()
         self._varying = list(dict.fromkeys(value.size for value in lives if varies(value.size)))
         self._symbols = list(dict.fromkeys(own for g in kernels for own in g.symbols if own not in g.limits))
-        self._forms: dict[tuple[Any, ...], Ref] = {}  # one of the fresh results of each dtype, shape and strides
+        self._forms: dict[_Form, int] = {}  # of the fresh results, each with its number
         self._arenas: list[torch.Tensor] = []
         self._outputs = Nested(tape.outputs)
         returned = {ref.value for ref in self._outputs.refs}
@@ -87,6 +98,8 @@ class Plan:
         executables = {group: loaded[artifact] for group, artifact in kernels.items()}
         self._bindings = Bindings(tape, executables, packing, returned.union(last), is_frozen)
         self._copied = [position for position, value in tape.inputs.items() if value in set(self._bindings.copied)]
+        self.may_write_a_weight = bool(tape.written and self._copied)
+        self._harmless: object = None  # the addresses and sizes of the latest call that wrote no weight
         self.compared_bytes = 0  # of weights, by the latest call
         self.quickly = self._quick_call()
 
@@ -97,14 +110,18 @@ class Plan:
 
     def writes_a_weight(self, arguments: Sequence[Any], sizes: Sizes) -> bool:
         """Whether an input that the graph writes overlaps one that it folds or packs. None did when it was recorded."""
-        if not (self._tape.written and self._copied):
+        if not self.may_write_a_weight:
             return False
         inputs, values = [*arguments, *self._tape.captured], self._tape.inputs
+        if (now := (places([inputs[n] for n in (*self._tape.written, *self._copied)]), sizes)) == self._harmless:
+            return False
         written, copied = (
             np.array([(start := address(inputs[n]), start + value_at(values[n].nbytes, sizes)) for n in own])
             for own in (self._tape.written, self._copied)
         )
-        return bool(((written[:, :1] < copied[:, 1]) & (copied[:, 0] < written[:, 1:])).any())
+        overlaps = bool(((written[:, :1] < copied[:, 1]) & (copied[:, 0] < written[:, 1:])).any())
+        self._harmless = None if overlaps else now
+        return overlaps
 
     def _step(self, groups: list[Group], is_native: bool, dead: list[Value]) -> _Step:
         reads = list(dict.fromkeys(value for group in groups for value in group.reads))
@@ -117,8 +134,7 @@ class Plan:
         return _Step(groups, True, [(ref.value, self._form(ref)) for ref in fresh], outside, [], dead, flags)
 
     def _form(self, ref: Ref) -> int:
-        self._forms.setdefault(form := (ref.value.dtype, ref.shape, ref.strides), ref)
-        return list(self._forms).index(form)
+        return self._forms.setdefault((ref.shape, ref.strides, ref.value.dtype), len(self._forms))
 
     def _layout(self, key: tuple[int, ...]) -> _Layout:
         if key not in self._layouts:
@@ -127,7 +143,14 @@ class Plan:
             self._layouts[key] = _Layout(*placed)
         return self._layouts[key]
 
+    def _shaped(self, sizes: Sizes) -> _Shaped:
+        key = tuple([(value_at(size, sizes) - 1).bit_length() for size in self._varying])
+        forms = [(shape_at(shape, sizes), shape_at(strides, sizes), dtype) for shape, strides, dtype in self._forms]
+        return _Shaped(key, self._layout(key), forms, [sizes[symbol] for symbol in self._symbols])
+
     def __call__(self, arguments: Sequence[Any], sizes: Sizes) -> tuple[Any, ...]:
+        if self.quickly and (outputs := self.quickly(arguments, sizes)) is not None:
+            return outputs
         forks.follow_torch()
         inputs = [*arguments, *self._tape.captured]
         tensors = dict(zip(self._tape.inputs.values(), map(inputs.__getitem__, self._tape.inputs), strict=True))
@@ -139,16 +162,15 @@ class Plan:
                 binding = self._bindings.current(tensors, self._link)
                 self.compared_bytes = binding.compared_bytes
             tensors |= binding.folded
-            key = tuple([(value_at(size, sizes) - 1).bit_length() for size in self._varying])
-            (offsets, nbytes), forms = self._layout(key), [ref.at(sizes) for ref in self._forms.values()]
+            key, (offsets, nbytes), forms, lengths = self._shaped(sizes)
             block = self._take_arena(nbytes)
-            bases = [0, block.data_ptr(), *map(sizes.__getitem__, self._symbols)]
+            bases = [0, block.data_ptr(), *lengths]
             if self._tape.written:  # First, as a call that raises has made some of its writes.
                 torch.autograd.graph.increment_version([inputs[position] for position in self._tape.written])
             for step, chain in zip(self._steps, binding.linked(key), strict=True):
                 if chain:
                     for value, form in step.fresh:
-                        tensors[value] = empty(forms[form])
+                        tensors[value] = empty(*forms[form], value.device)
                     chain([*bases, *[tensors[value].data_ptr() for value in step.outside]])
                     self._raise_faults(step, block, offsets)
                 else:
@@ -161,40 +183,49 @@ class Plan:
                     tensors.pop(value, None)
             if not self._on_gpu:  # There, PyTorch's allocator knows when the stream is done with it.
                 self._arenas.append(block)
-        found = [tensors[r.value] if is_fresh else r.at(sizes).of(tensors[r.value]) for r, is_fresh in self._returned]
+        return self._results([tensors[ref.value] for ref, _ in self._returned], sizes)
+
+    def _results(self, tensors: Sequence[torch.Tensor], sizes: Sizes) -> tuple[Any, ...]:
+        """From the tensor that holds each returned view."""
+        pairs = zip(self._returned, tensors, strict=True)
+        found = [tensor if is_fresh else ref.at(sizes).of(tensor) for (ref, is_fresh), tensor in pairs]
         outputs = self._outputs.filled(found, sizes)
         # A graph that needs gradients has no plan, so an input that has them was detached on its way here.
         return tuple([y.detach() if getattr(y, "requires_grad", False) else y for y in outputs])
 
-    def _quick_call(self) -> Callable[[Sequence[Any]], tuple[Any, ...] | None] | None:
-        """For one stretch of CPU kernels of fixed sizes that only makes new tensors, a call with the least Python.
+    def _quick_call(self) -> Callable[[Sequence[Any], Sizes], tuple[Any, ...] | None] | None:
+        """For one stretch of CPU kernels, as a decoding step is, a call with the least Python.
 
         It gives None if the call needs the full path, as the first does and one after a change to a weight.
         """
-        (step, *others), tape, refs = self._steps, self._tape, self._outputs.refs
-        is_plain = not (others or step.flags or tape.written or self._on_gpu or self._symbols or self._outputs.varies)
-        fresh = [value for value, _ in step.fresh]
-        if not (is_plain and refs == tape.outputs and [ref.value for ref, own in self._returned if own] == fresh):
-            return None
-        if len(refs) != len(fresh) or self._varying:
-            return None
+        (step, *others), tape, plan = self._steps, self._tape, weakref.proxy(self)
         positions = {value: n for n, value in tape.inputs.items()}
-        find, arenas, captured = self._bindings.finder(positions), self._arenas, tape.captured
-        positions |= {value: n - len(fresh) for n, value in enumerate(fresh)}
-        outside, forms = [positions[own] for own in step.outside], [(r.shape, r.strides, r.value.dtype) for r in refs]
+        find, written = self._bindings.finder(positions), picker(tape.written)
+        positions |= {value: n - len(step.fresh) for n, (value, _) in enumerate(step.fresh)}
+        if others or self._on_gpu or any(ref.value not in positions for ref, _ in self._returned):
+            return None
+        outside, returned = (
+            picker([positions[value] for value in own]) for own in (step.outside, [r.value for r, _ in self._returned])
+        )
+        forms, captured, arenas = picker([form for _, form in step.fresh]), tape.captured, self._arenas
+        is_plain = self._outputs.refs == tape.outputs and all(is_fresh for _, is_fresh in self._returned)
+        is_fixed = not (self._symbols or self._varying or any(varies(*a, *b) for a, b, _ in self._forms))
+        fixed, empty_on_cpu, data_ptr = is_fixed and self._shaped({}), internals.empty_on_cpu, torch.Tensor.data_ptr
 
-        def call(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
-            if (binding := find(inputs := [*arguments, *captured])) is None:
-                return None
-            try:
-                block = arenas.pop()
-            except IndexError:
+        def call(arguments: Sequence[Any], sizes: Sizes) -> tuple[Any, ...] | None:
+            if (binding := find(tensors := [*arguments, *captured])) is None:
                 return None
             forks.follow_torch()
-            inputs += (outputs := [internals.empty_on_cpu(*form) for form in forms])
-            binding.linked(())[0]([0, block.data_ptr(), *[inputs[n].data_ptr() for n in outside]])
+            key, layout, shapes, lengths = fixed or plan._shaped(sizes)
+            block = plan._take_arena(layout.nbytes)
+            if tape.written:
+                torch.autograd.graph.increment_version(written(tensors))
+            tensors += itertools.starmap(empty_on_cpu, forms(shapes))
+            binding.linked(key)[0]([0, data_ptr(block), *lengths, *map(data_ptr, outside(tensors))])
+            if step.flags:
+                plan._raise_faults(step, block, layout.offsets)
             arenas.append(block)
-            return tuple(outputs)
+            return tuple(returned(tensors)) if is_plain else plan._results(returned(tensors), sizes)
 
         return call
 
@@ -208,10 +239,12 @@ class Plan:
                 internals.assert_on_device(block[offset] == 0, str(FAULTS[kind]()))
 
     def _take_arena(self, nbytes: int) -> torch.Tensor:
-        with contextlib.suppress(IndexError):
+        try:
             if (block := self._arenas.pop()).numel() >= nbytes:
                 return block
             del block
+        except IndexError:
+            pass
         return torch.empty(nbytes, dtype=torch.uint8, device=str(self._target) if self._on_gpu else "cpu")
 
     def _link(self, executables: Mapping[Group, Executable], constants: Mapping[Value, int]) -> Callable[..., Any]:
@@ -244,12 +277,12 @@ class Plan:
                 return Place(0, constants[value] + offset)
             return Place(1, offsets[value] + offset) if value in offsets else Place(bases[value], offset)
 
-        def places(group: Group) -> list[Place]:
+        def arguments(group: Group) -> list[Place]:
             limits = {symbol: place(value, 0).read() for symbol, value in group.limits.items()}
             sizes = [limits.get(symbol) or Place(bases[symbol], 0) for symbol in group.symbols]
             return [*itertools.starmap(place, group.arguments), *sizes]
 
-        return backends.chain([(executables[group], places(group)) for group in step.groups], self._target)
+        return backends.chain([(executables[group], arguments(group)) for group in step.groups], self._target)
 
 
 def _made(group: Group) -> list[Value]:

@@ -23,19 +23,21 @@ def run_ops(ops: Sequence[Op], tensors: Tensors, needed: Collection[Ref], sizes:
         results = [given[n] for n in op.written] + tensor_leaves(op.function(*args, **kwargs))
         for ref, result in zip(op.outputs, results, strict=True):
             if ref and ref.value not in tensors:
-                tensors[ref.value] = result if _fits(own := ref.at(sizes), result) else empty(own).copy_(result)
+                tensors[ref.value] = _laid_out(result, ref.at(sizes))
     for value in spare:
         del tensors[value]
 
 
-def _fits(ref: Ref, result: torch.Tensor) -> bool:
-    return ref.has_strides(result.stride()) and not result.storage_offset() and result.dtype == ref.value.dtype
+def _laid_out(result: torch.Tensor, ref: Ref) -> torch.Tensor:
+    if ref.has_strides(result.stride()) and not result.storage_offset() and result.dtype == ref.value.dtype:
+        return result
+    return empty(ref.shape, ref.strides, ref.value.dtype, ref.value.device).copy_(result)
 
 
-def empty(ref: Ref) -> torch.Tensor:
-    if ref.value.device.type == "cpu":
-        return empty_on_cpu(ref.shape, ref.strides, ref.value.dtype)
-    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.value.dtype, device=ref.value.device)
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return empty_on_cpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def fold(folds: Sequence[Op], constants: Tensors, wanted: Collection[Value]) -> Tensors:

@@ -52,7 +52,7 @@ def _allocated(workload: Workload, allocate: AllocateHook) -> list[np.ndarray]:
 
 
 class Benches:
-    """The cases on the device. `calls` has the arguments for each, and `timed` for the calls that are timed as one."""
+    """The cases on the device. `calls` has the arguments for each, and `timed` repeats those of each timed one."""
 
     def __init__(self, workload: Workload, cases: Sequence[Case], xp: Any) -> None:
         self._benches: list[tuple[str, Bench]] = []
@@ -62,7 +62,8 @@ class Benches:
             bench = Bench(workload.at(sizes), inputs, answers, xp, shared)
             self._benches.append(("".join(f"at {own.name}={size}, " for own, size in sizes.items()), bench))
             self.calls.append([*bench.addresses, *map(sizes.__getitem__, workload.symbols)])
-        self.timed = [call for call, case in zip(self.calls, cases, strict=True) for _ in range(case.repeats)]
+        self.timed = [[call] * case.repeats for call, case in zip(self.calls, cases, strict=True) if case.repeats]
+        self.constants = [self._benches[0][1].blocks[n] for n in workload.constants]
         self.nbytes = sum(bench.nbytes for _, bench in self._benches)
 
     def poison(self) -> None:

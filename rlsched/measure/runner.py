@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from rlsched import backends
-from rlsched.backends import cuda
+from rlsched.backends import cpu, cuda
 from rlsched.backends.artifact import Artifact
+from rlsched.backends.cpu.eviction import Evictor, can_evict
 from rlsched.errors import Error
 from rlsched.ir.ranges import Sample, large_checks
 from rlsched.ir.workload import Workload
@@ -19,7 +20,7 @@ from rlsched.measure.benches import AllocateHook, Benches, Case, cases_of, usual
 from rlsched.measure.locks import exclusive_use, one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
 from rlsched.measure.stalls import median
-from rlsched.measure.timers import CpuTimer, CudaTimer
+from rlsched.measure.timers import ColdRun, CpuTimer, CudaTimer
 from rlsched.targets import CpuTarget, Target
 
 EvaluateHook = Callable[[Callable[[], None]], Sequence[float]]
@@ -53,6 +54,7 @@ class RunService:
         self.data: list[Case] | None = None
         self.xp: Any = np
         self.may_sample = target.kind == "cpu"  # On a GPU, a race between threads can spoil any one element.
+        self.evictor = Evictor(target) if flush_cache and isinstance(target, CpuTarget) else None
         if isinstance(target, CpuTarget):
             self.timer: CpuTimer | CudaTimer = CpuTimer(target)
         else:
@@ -115,14 +117,10 @@ class RunService:
             executable.run(call)
         executable.poisons = False
         run = executable.for_timing() if isinstance(executable, cuda.Executable) else executable.run
-        if len(timed := bench.timed) == 1:
-            return functools.partial(run, timed[0])
-
-        def run_all() -> None:
-            for call in timed:
-                run(call)
-
-        return run_all
+        if self.evictor and isinstance(executable, cpu.Executable):
+            evict = functools.partial(self.evictor, [*bench.constants, *executable.folded[0]])
+            return ColdRun([_in_turn(run, calls) for calls in bench.timed], evict)
+        return _in_turn(run, [call for calls in bench.timed for call in calls])
 
     def _why_wrong_at_the_top(self, artifact: Artifact) -> str | None:
         for sizes in large_checks(self.workload):
@@ -184,11 +182,20 @@ class RunService:
                 self.cleanup()
 
 
+def _in_turn(run: Callable[[list[int]], None], calls: Sequence[list[int]]) -> Callable[[], None]:
+    def run_all() -> None:
+        for call in calls:
+            run(call)
+
+    return functools.partial(run, calls[0]) if len(calls) == 1 else run_all
+
+
 class Runner:
     """Gives each kernel `timeout` seconds. Its worker is replaced after any failure, as memory may be damaged.
 
     `allocate(workload)` supplies the NumPy inputs, `evaluate(run)` returns samples of the seconds that `run()`
-    takes, and `cleanup()` follows every kernel. `flush_cache` times a GPU kernel with a cold L2 cache.
+    takes, and `cleanup()` follows every kernel. `flush_cache` times a GPU kernel with a cold L2 cache, and a CPU
+    kernel with its constants in main memory.
     """
 
     def __init__(
@@ -208,8 +215,8 @@ class Runner:
         self._is_preparing = False
 
     def validate_target(self, target: Target) -> None:
-        if self.flush_cache and isinstance(target, CpuTarget):
-            raise Error("flush_cache is for GPUs; on a CPU, flush in an evaluate hook")
+        if self.flush_cache and isinstance(target, CpuTarget) and not can_evict(target):
+            raise Error("flush_cache is for GPUs and x86; on this CPU, flush in an evaluate hook")
 
     @one_thread_at_a_time()
     def warm_up(self, target: Target) -> Worker:

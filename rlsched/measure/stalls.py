@@ -37,10 +37,11 @@ class Stopwatch:
     def __init__(self, patience: float = _PATIENCE_SECONDS) -> None:
         self._patience, self._waits = patience, _waits()
 
-    def sample(self, run: Callable[[], object], calls: int = 1) -> float:
-        """The seconds of one call."""
+    def sample(self, run: Callable[[], object], calls: int = 1, before: Callable[[], None] = lambda: None) -> float:
+        """The seconds of one call. `before` runs ahead of each attempt, and is not timed."""
         samples: list[float] = []
         while True:
+            before()
             start = time.perf_counter()
             for _ in range(calls):
                 run()

@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from rlsched.backends.cpu.peak import FmaLoop
 from rlsched.measure.stalls import Stalled, Stopwatch
@@ -11,11 +12,24 @@ from rlsched.targets import CpuTarget
 _SAMPLES = 5
 
 
+@dataclass
+class ColdRun:
+    """A run whose `parts` each follow an eviction from the caches, which is not timed."""
+
+    parts: Sequence[Callable[[], None]]
+    evict: Callable[[], None]
+
+    def __call__(self) -> None:
+        for part in self.parts:
+            part()
+
+
 class CpuTimer:
     """Runs a fixed probe between samples, and retakes a sample if a probe next to it ran slow."""
 
     _SAMPLE_SECONDS, _TOTAL_SECONDS, _SLOW_SECONDS = 2e-4, 3e-3, 4e-3
     _PROBE_STEPS, _DRIFT, _PATIENCE = 15_000, 1.15, 3
+    _COLD_CALLS = 4  # in a sample. An eviction can take far longer than the call.
 
     def __init__(self, target: CpuTarget) -> None:
         self._probe = FmaLoop(target)
@@ -24,7 +38,14 @@ class CpuTimer:
 
     def restart(self) -> None:
         """Reset the time allowed for retaking stalled samples. Call this before each request."""
-        self._sample = Stopwatch().sample
+        self._stopwatch = Stopwatch()
+
+    def _sample(self, run: Callable[[], None], calls: int) -> float:
+        if not isinstance(run, ColdRun):
+            return self._stopwatch.sample(run, calls)
+        times = [self._stopwatch.sample(part, 1, run.evict) for part in [*run.parts] * min(calls, self._COLD_CALLS)]
+        seconds = sum(times) * len(run.parts) / len(times)
+        return Stalled(seconds) if any(isinstance(own, Stalled) for own in times) else seconds
 
     def _is_quiet(self) -> bool:
         self._recent.append(seconds := self._probe.seconds(self._PROBE_STEPS))

@@ -8,6 +8,7 @@ exists already can write without asking, so a storage is marked only while all t
 import contextlib
 import functools
 import gc
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +44,7 @@ def summary(tensors: Sequence[Tensor]) -> object | None:
     """
     if not all(map(_is_marked, tensors)):
         return None
-    return _markings, [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+    return _markings, *map(version_of, itertools.filterfalse(Tensor.is_inference, tensors))
 
 
 def holders(tensor: Tensor) -> int:

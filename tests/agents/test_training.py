@@ -173,12 +173,9 @@ def test_a_job_is_tried_again_if_its_worker_is_killed(tmp_path):
 
 
 def test_training_refuses_the_workers_that_tune_refuses(tmp_path):
-    for options, message in [
-        ({"runner": rlsched.Runner(flush_cache=True)}, "flush_cache is for GPUs"),
-        ({"builder": rlsched.Builder(build=print), "passes": [(1, lambda program: program)]}, "its own lowering"),
-    ]:
-        with pytest.raises(rlsched.Error, match=message):
-            rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", **options)
+    options = {"builder": rlsched.Builder(build=print), "passes": [(1, lambda program: program)]}
+    with pytest.raises(rlsched.Error, match="its own lowering"):
+        rlsched.train(tmp_path / "a", SPECS[:1], target="cpu", **options)
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_a_size_past_the_range_is_right_at_once_and_is_compiled_aside(monkeypatc
     model, may_go_on, choose, trials = nn.Linear(8, 8), threading.Event(), choosing.choose, []
 
     def held(*given):
-        trials.append(given[3])
+        trials.append(given[2].trials)
         assert threading.current_thread().name != backend.COMPILER_THREAD or may_go_on.wait(60)
         return choose(*given)
 

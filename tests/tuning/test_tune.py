@@ -194,7 +194,6 @@ def test_ctrl_c_keeps_the_trials_and_leaves_the_workers_usable():
         ({"constants": [2]}, "positions of inputs"),
         ({"passes": [(-1, print)]}, "not a phase"),
         ({"runner": "local"}, "not a runner"),
-        ({"runner": Runner(flush_cache=True)}, "flush_cache is for GPUs"),
     ],
 )
 def test_bad_options_are_explained(options, message):
