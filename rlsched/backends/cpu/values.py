@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlsched.backends.cpu.strides import operation_for
-from rlsched.backends.cpu.vector_math import EXPANSIONS
+from rlsched.backends.cpu.vector_math import EXPANSIONS, argument_of_one_plus_erf, one_plus_erf
 from rlsched.errors import Error
 from rlsched.ir.arithmetic import guarded_division, ungrouped, with_rounded_terms
 from rlsched.ir.buffer import Buffer
@@ -93,7 +93,7 @@ def _lane_constants(index: Expr, lane: Var, scalar: str) -> Value:
 
 def _operations(expr: Expr, found: dict[Expr, None]) -> dict[Expr, None]:
     if isinstance(expr, Call) and expr.args[0].dtype != INDEX and expr not in found:
-        for arg in expr.args:
+        for arg in expr.args if (x := argument_of_one_plus_erf(expr)) is None else [x]:
             _operations(arg, found)
         found[expr] = None
     return found
@@ -333,6 +333,8 @@ def _expand(expr: Call) -> Expr | None:
     op, a, b = expr.op, expr.args[0], expr.args[-1]
     if op == "exp" and (rounded := with_rounded_terms(expr)) is not None:
         return rounded
+    if (x := argument_of_one_plus_erf(expr)) is not None:
+        return one_plus_erf(x)
     if op in EXPANSIONS and expr.dtype == "float32":
         return EXPANSIONS[op](*expr.args)
     if op in ("floordiv", "mod") and a.lo < 0:

@@ -49,6 +49,7 @@ def _fit(function: Callable[[float], float], lo: float, hi: float, degree: int) 
 def _coefficients() -> dict[str, list[float]]:
     return {
         "exp": [1.0, 1.0, *_fit(lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.3501, 4)],
+        "exp2": [1.0, *_fit(lambda r: (2**r - 1) / r, -0.5, 0.5001, 4)],
         "tanh": _fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.625**2, 4),
         "erf": _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6),
         "erfc": _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 7),
@@ -108,6 +109,36 @@ def erf(x: Expr) -> Expr:
     size = call("abs", x)
     far = 1.0 + -_moderate_exp(_polynomial(select(size > 4.0, 4.0, size) - 1.0, _coefficients()["erfc"]))
     return select(size < 1.0, x * _polynomial(x * x, _coefficients()["erf"]), select(x < 0.0, -far, far))
+
+
+def argument_of_one_plus_erf(expr: Expr) -> Expr | None:
+    """The `x` of `1 + erf(x)`, which GELU has."""
+    if isinstance(expr, Call) and expr.op == "add" and expr.dtype == "float32":
+        for one, other in (expr.args, expr.args[::-1]):
+            if one is const(1, "float32") and isinstance(other, Call) and other.op == "erf":
+                return other.args[0]
+    return None
+
+
+def one_plus_erf(x: Expr) -> Expr:
+    """From erfc(|x|) as a power of two. The sum needs no relative accuracy near x = 0, so one formula serves."""
+    slope, vanishes = _log2_erfc()
+    size = select(call("abs", x) > vanishes, vanishes, call("abs", x))
+    power = size * _polynomial(size, slope)
+    rounded = power + (_ROUNDER + _BIAS)
+    fraction = _polynomial(power + ((_ROUNDER + _BIAS) - rounded), _coefficients()["exp2"])
+    erfc = fraction * _from_bits(_shift(_bits(rounded), 23))
+    return select(x < 0.0, erfc, 2.0 - erfc)
+
+
+@functools.cache
+def _log2_erfc() -> tuple[list[float], float]:
+    """A polynomial for log2(erfc(t)) / t, and the t at which its power of two gets the exponent bits of zero."""
+    t = np.linspace(0, 4, 401)[1:]
+    exact = np.vectorize(math.erfc)(t)
+    slope = np.polynomial.polynomial.polyfit(t, np.log2(exact) / t, 7, w=t * exact).astype(np.float32).tolist()
+    far = np.arange(4, 12, 1 / 512)
+    return slope, float(far[np.argmax(far * np.polynomial.polynomial.polyval(far, slope) < -_BIAS)])
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {"exp": exp, "scale": scale, "log": log, "tanh": tanh, "erf": erf}
