@@ -56,17 +56,22 @@ def _coefficients() -> dict[str, list[float]]:
     }
 
 
-def _reduce(x: Expr, bias: int) -> tuple[Expr, Expr, Expr]:
-    """exp(x) as m * 2**n: m, n, and a float whose low bits hold n + bias."""
+def _reduce(x: Expr, bias: int, factor: float = 1) -> tuple[Expr, Expr, Expr]:
+    """exp(x) as m * 2**n: m times `factor`, n, and a float whose low bits hold n + bias."""
     rounded = x * math.log2(math.e) + (_ROUNDER + bias)
     whole = rounded - (_ROUNDER + bias)
-    return _polynomial(x + whole * -_LN2_HIGH + whole * -_LN2_LOW, _coefficients()["exp"]), whole, rounded
+    coefficients = [factor * own for own in _coefficients()["exp"]]
+    return _polynomial(x + whole * -_LN2_HIGH + whole * -_LN2_LOW, coefficients), whole, rounded
 
 
 def exp(x: Expr) -> Expr:
     # Clamped to where the result is 0 or infinite anyway. The comparisons let NaN through.
-    x = select(x < -104.0, -104.0, x)
-    return Call("scale", _reduce(select(x > 89.0, 89.0, x), 2 * _BIAS), "float32")
+    above = select(x < -104.0, -104.0, x)
+    if isinstance(x, Call) and x.op == "min" and const(0, "float32") in x.args:
+        # With no positive power, one factor reaches the subnormals if the polynomial takes a part of it.
+        fraction, _, rounded = _reduce(above, _BIAS + 32, 2.0**-32)
+        return fraction * _from_bits(_shift(_bits(rounded), 23))
+    return Call("scale", _reduce(select(above > 89.0, 89.0, above), 2 * _BIAS), "float32")
 
 
 def scale(x: Expr, _: Expr, rounded: Expr) -> Expr:

@@ -96,7 +96,8 @@ def attention(stage: Stage, draft: Draft) -> Expr | None:
     shown = {} if visible is TRUE else {visible: TRUE, call("le", *visible.fields[1][::-1]): FALSE}
     logit = draft.compute([*rows, key], _replaced(found.logit, {found.score: score, **shown}), "scores")
     peak = draft.reduce("max", rows, [key], select(visible, logit, _HIDDEN), "peak")
-    power = draft.compute([*rows, key], call("exp", logit - peak), "powers")
+    # The minimum changes no power that is used, and lets a code generator leave out the handling of overflow.
+    power = draft.compute([*rows, key], call("exp", call("min", logit - peak, 0.0)), "powers")
     total = draft.reduce("sum", rows, [key], select(visible, power, 0.0), "total")
 
     weight = _replaced(_replaced(found.weight, {found.power: power}), {found.total: total, found.peak: peak})

@@ -12,6 +12,7 @@ from rlsched.targets import resolve
 from tests.backends.cpu.harness import ISAS, run
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+EXACT["exp of at most 0"] = lambda x: np.exp(np.minimum(x, 0))
 MOST_ULP = 3
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 1e-45, -1e-45, 3.4e38, -3.4e38, 88.72, 88.73, -103.9, -104.1]
 
@@ -34,7 +35,7 @@ def test_error_and_special_values(name, isa):
         data = np.concatenate(parts, dtype=np.float32)
         exact = EXACT[name](data.astype(np.float64))
         rounded = exact.astype(np.float32)
-    actual = apply(lambda x: call(name, x), isa, data)
+    actual = apply(lambda x: call("exp", call("min", x, 0.0)) if " " in name else call(name, x), isa, data)
     finite, zero = np.isfinite(rounded), exact == 0
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     assert not actual[zero].any()
