@@ -22,10 +22,11 @@ from rlsched.graph.bindings import Bindings
 from rlsched.graph.fusion import Group
 from rlsched.graph.picking import picker
 from rlsched.graph.pytorch import empty, run_ops
-from rlsched.ir.sizes import Sizes, shape_at, value_at, varies
+from rlsched.ir.sizes import Sizes, most, shape_at, value_at, varies
 from rlsched.runtime import forks
 from rlsched.runtime.arrays import torch_stream
 from rlsched.runtime.marks import address, places
+from rlsched.runtime.results import allocator_for
 from rlsched.targets import Target
 
 _Chain = Callable[[Sequence[int]], None]
@@ -210,7 +211,8 @@ class Plan:
         forms, captured, arenas = picker([form for _, form in step.fresh]), tape.captured, self._arenas
         is_plain = self._outputs.refs == tape.outputs and all(is_fresh for _, is_fresh in self._returned)
         is_fixed = not (self._symbols or self._varying or any(varies(*a, *b) for a, b, _ in self._forms))
-        fixed, empty_on_cpu, data_ptr = is_fixed and self._shaped({}), internals.empty_on_cpu, torch.Tensor.data_ptr
+        fixed, data_ptr = is_fixed and self._shaped({}), torch.Tensor.data_ptr
+        empty_on_cpu = allocator_for(max((most(value.nbytes) for value, _ in step.fresh), default=0))
 
         def call(arguments: Sequence[Any], sizes: Sizes) -> tuple[Any, ...] | None:
             if (binding := find(tensors := [*arguments, *captured])) is None:

@@ -1,12 +1,13 @@
 """Running a tape's ops in PyTorch."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
 
-from rlsched.frontend.internals import empty_on_cpu
 from rlsched.frontend.tape import VIEW_SCATTERS, Op, Ref, Value, tensor_leaves
 from rlsched.ir.sizes import Sizes
+from rlsched.runtime.results import allocator_for
 
 Tensors = dict[Value, torch.Tensor]
 
@@ -36,7 +37,7 @@ def _laid_out(result: torch.Tensor, ref: Ref) -> torch.Tensor:
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
-        return empty_on_cpu(shape, strides, dtype)
+        return allocator_for(math.prod(shape) * dtype.itemsize)(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 

@@ -50,12 +50,14 @@ class TorchArrays:
     ) -> None:
         from rlsched.frontend import internals
         from rlsched.runtime.marks import address
+        from rlsched.runtime.results import allocator_for
 
         self.torch = torch = sys.modules["torch"]
         self.internals, self._is_detached = internals, is_detached
         self.target, self.on_gpu = target, isinstance(target, CudaTarget)
         self.device = torch.device(str(target) if self.on_gpu else "cpu")
         self.inputs = [(buffer, torch.Size(buffer.shape), getattr(torch, buffer.dtype)) for buffer in inputs]
+        self._allocator_for = allocator_for
         self.makers = [self._maker(buffer) for buffer in outputs]
         self.address: Callable[[Any], int] = address
 
@@ -64,9 +66,8 @@ class TorchArrays:
         if self.on_gpu and self.torch.cuda.device_count() > 1:  # The quicker way allocates on the current device.
             return functools.partial(self.torch.empty, shape, dtype=dtype, device=self.device)
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return functools.partial(
-            self.internals.empty_on_gpu if self.on_gpu else self.internals.empty_on_cpu, shape, strides, dtype
-        )
+        empty = self.internals.empty_on_gpu if self.on_gpu else self._allocator_for(buffer.nbytes)
+        return functools.partial(empty, shape, strides, dtype)
 
     def likeness(self, accepted: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that `dense` would take other tensors as they are, as it took these."""

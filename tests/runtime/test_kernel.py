@@ -1,7 +1,9 @@
 """Calling, saving and loading a kernel."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -241,3 +243,19 @@ def test_paths_that_cannot_be_used_are_explained(matmul, tmp_path):
     for path in (tmp_path / "absent" / "k.json", tmp_path):
         with pytest.raises(Error, match="cannot write"):
             matmul.save(path)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="this Linux has no huge pages")
+@pytest.mark.parametrize("is_model", [False, True])
+def test_a_large_result_asks_for_huge_pages(is_model):
+    def outer(a, b):
+        return a[:, None] + b
+
+    inputs = torch.randn(2100), torch.randn(4096)
+    fast = torch.compile(outer, backend="rlsched", options={"trials": 0}) if is_model else None
+    fast = fast or rlsched.tune(outer, inputs, trials=0)
+    result = [fast(*inputs) for _ in range(3)][-1]
+    torch.testing.assert_close(result, outer(*inputs))
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = [own for start, end, own in regions if int(start, 16) <= result.data_ptr() < int(end, 16)]
+    assert "hg" in flags.split()
