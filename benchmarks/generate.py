@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import transformers
-from models import ours, timed
+from models import native_seconds, ours, timed
 
 import rlsched
 from rlsched.backends.cpu.roofline import Roofline
@@ -74,7 +74,7 @@ def llama_cpp(command: str, weights: Path) -> tuple[float, float]:
     return PROMPT / prompt["avg_ts"], 1 / steps["avg_ts"]
 
 
-def race(name: str, options: argparse.Namespace) -> None:
+def race(name: str, options: argparse.Namespace, native: list[float]) -> None:
     model, inputs, nbytes = load(name)
     parts = [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]
     forwards = {
@@ -98,11 +98,15 @@ def race(name: str, options: argparse.Namespace) -> None:
     target = resolve("cpu")
     assert isinstance(target, CpuTarget)
     read, report = Roofline(target, 1, nbytes).probes()[1], rlsched.report(model)
-    missed, bounds = report.missed.total(), []
+    missed, bounds, kernels = report.missed.total(), [], []
     gguf = options.gguf and options.gguf / f"{name.replace(':', '-')}.gguf"
     for _ in range(options.rounds):
         for who in forwards:
+            if who == "rlsched":
+                run(who, 2)  # Eager's int8 product asks to write its weights, which makes rlsched pack them again.
+                native.clear()
             times.setdefault(who, []).append(run(who, options.eager_tokens if who == "eager" else GENERATED))
+            kernels += [statistics.median(native)] * (who == "rlsched")
         bounds.append(min(timed(read) for _ in range(5)))
         if gguf and gguf.exists():
             times.setdefault("llama.cpp", []).append(llama_cpp(options.llama_bench, gguf))
@@ -113,6 +117,8 @@ def race(name: str, options: argparse.Namespace) -> None:
     same = len(list(itertools.takewhile(bool, map(operator.eq, ours_made, eagers))))
     share = statistics.median(bounds) / step
     print(f"{name}: prompt {prompt * 1e3:.0f} ms, step {step * 1e3:.1f} ms, {share:.0%} of the bound")
+    inside = statistics.median(kernels)
+    print(f"  its kernels take {inside * 1e3:.1f} ms of a step, {statistics.median(bounds) / inside:.0%} of the bound")
     for who, own in medians.items():
         print(f"  against {who}: prompt {own[0] / prompt:.2f}x, step {own[1] / step:.2f}x")
     print(f"  the first {same} of {len(eagers)} tokens are eager's; {report.missed.total() - missed} calls missed")
@@ -133,9 +139,10 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="a folder with smollm2.gguf, smollm2-int8.gguf and smollm2-int4.gguf")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
+    native = native_seconds()
     for name in options.models:
         torch.compiler.reset()
-        race(name, options)
+        race(name, options, native)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ import transformers
 from timing import geometric_mean, own_core, side_by_side
 
 import rlsched
-from rlsched import backends
+from rlsched.backends.cpu.chain import Chain
+from rlsched.graph import bindings
 from rlsched.graph.backend import _Dispatcher
-from rlsched.graph.bindings import Bindings
 
 MODELS = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
@@ -145,8 +145,8 @@ def onnx_runtime(model: FirstOutput, inputs: tuple[torch.Tensor, ...]) -> Callab
     return lambda: session.run(None, feed)[0]
 
 
-def spent_in(owner: type, name: str) -> list[float]:
-    """The seconds of each later call of a method."""
+def spent_in(owner: Any, name: str) -> list[float]:
+    """The seconds of each later call of a method or a module's function."""
     method, seconds = getattr(owner, name), list[float]()
 
     def timed_method(*given: Any) -> Any:
@@ -158,12 +158,14 @@ def spent_in(owner: type, name: str) -> list[float]:
     return seconds
 
 
+def native_seconds() -> list[float]:
+    """The seconds of each later call of a stretch of kernels."""
+    return spent_in(Chain, "__call__")
+
+
 def race(name: str, batch: int, trials: int, peers: list[str]) -> dict[str, float]:
     """The memory and first-call figures come from other processes, since this one holds every contender."""
-    native: list[float] = []
-    chain = backends.chain
-    backends.chain = lambda *given: lambda bases, run=chain(*given): native.append(timed(lambda: run(bases)))  # noqa: B008
-    watching, backend = spent_in(Bindings, "current"), spent_in(_Dispatcher, "__call__")
+    native, watching, backend = native_seconds(), spent_in(bindings, "summary"), spent_in(_Dispatcher, "__call__")
     model, inputs = load(name, batch)
     fast, figures = ours(model, trials), {}
     fast(*inputs)
