@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow lint pytest conformance fuzz endurance policy bench bench-avx2 bench-models bench-paper bench-targets
-.PHONY: gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-models gpu-race gpu-train
+.PHONY: bench-gpu-prior gpu-deps gpu-check gpu-ready gpu-tests gpu-sanitize gpu-models gpu-race gpu-train
 
 install: $(VENV)/installed
 
@@ -79,6 +79,10 @@ bench-targets: install
 	$(BIN)/python benchmarks/stock_agent.py
 	$(BIN)/python benchmarks/time_to_tune.py
 	$(BIN)/python benchmarks/coordinator.py
+
+# TIMINGS is a folder with the public timings that docs/gpu.md names.
+bench-gpu-prior: install
+	$(BIN)/python benchmarks/gpu_prior.py "$(or $(TIMINGS),$(error give TIMINGS=folder))"
 
 # For a GPU machine with no network that has PyTorch, CuPy and pytest but lacks these. Run it elsewhere, and copy the
 # folder along with the checkout.
