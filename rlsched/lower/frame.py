@@ -73,6 +73,14 @@ class Frame:
             return math.prod(map(self._trips, parts), start=const(1))
         return const(loop.extent)
 
+    def jobs_in_a_cut_tile(self, loop: Loop) -> int:
+        """Of a fused parallel loop, its iterations inside one outer tile of an axis whose size varies. 0 if none."""
+        parts = dict(self.nest.derived).get(loop.name, ()) if loop.kind is PARALLEL and loop.name == loop.axis else ()
+        for n, part in enumerate(parts[:-1]):
+            if part.axis in self._limits and part.stride > 1 < part.extent:
+                return math.prod(own.extent for own in parts[n + 1 :])
+        return 0
+
     def _step(self, loop: Loop, extent: int) -> Step:
         var = Var(f"{self.nest.stage.name}.{loop.name}" if self.nest.host else loop.name, extent)
         self._counters[loop.name] = var

@@ -183,7 +183,8 @@ class NestBuilder:
             if self.target.kind == "cpu" and loop.reduces and loop.kind is SERIAL and steps[0] in frame.levels[-1][-1:]:
                 return peeled(For(var, extent, SERIAL, (), loop.notes), guards, known, body)
             is_uneven = loop.kind is PARALLEL and any(map(self._is_triangular, self.schedule.family(frame.nest)))
-            return (For(var, extent, loop.kind, body(guards), loop.notes + (("interleave", 1),) * is_uneven),)
+            sharing = ("interleave", 1) if is_uneven else ("light_jobs", frame.jobs_in_a_cut_tile(loop))
+            return (For(var, extent, loop.kind, body(guards), loop.notes + (sharing,) * bool(sharing[1])),)
 
         return checked(guards, known, enter)
 

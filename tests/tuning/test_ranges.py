@@ -1,6 +1,7 @@
 """One kernel for a range of sizes, from `tune` to C."""
 
 import copy
+import dataclasses
 import pickle
 import shutil
 import subprocess
@@ -15,8 +16,8 @@ from torch.export import Dim
 import rlsched
 from rlsched.ir.expr import Symbol, const
 from rlsched.ir.reference import evaluate
-from rlsched.lower import If, Store, map_statements
-from rlsched.schedule import Schedule, split_range
+from rlsched.lower import If, Store, lower, map_statements
+from rlsched.schedule import Schedule, replay, split_range
 from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import suite
 from rlsched.workloads.tracing import trace
@@ -249,3 +250,15 @@ def test_each_call_runs_the_piece_that_its_size_is_in():
     for size, most in (("size1", 5), ("size0", 50), ("size0", 1), ("size0", 2.5)):
         with pytest.raises(rlsched.Error, match="size"):
             split_range(plain, size, most, [])
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_threads_share_the_jobs_of_a_cut_tile_and_leave_none_out(threads):
+    trace = [("split", "out0", "i", (None, 8)), ("split", "out0", "j", (None, 4))]
+    trace += [("reorder", "out0", ("i.0", "j.0", "i.1", "j.1")), ("fuse", "out0", ("i.0", "j.0"))]
+    schedule = replay(parse_spec("matmul:m=1..27,n=20,k=4000"), [*trace, ("parallel", "out0", "i.0_j.0")])
+    target, b = dataclasses.replace(HOST, threads=threads), np.ones((4000, 20), "float32")
+    assert "light_jobs=5" in str(lower(schedule, target))
+    for rows in (1, 8, 9, 17, 27):
+        a = np.arange(rows, dtype="float32")[:, None].repeat(4000, 1)
+        np.testing.assert_array_equal(run(schedule, target, [a, b])[0], a @ b)

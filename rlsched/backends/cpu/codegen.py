@@ -251,7 +251,8 @@ class _Function(PrefetchWriter):
         self.block(statement.otherwise)
         self._enter(end, f"label %{end}")
 
-    def _loop(self, loop: For, start: str, stop: str, step: str = "1") -> None:
+    def _loop(self, loop: For, start: str, stop: str, step: str = "1", gap: tuple[str, str] | None = None) -> None:
+        """The counter jumps from the start of `gap` to its end."""
         var, body = loop.var, loop.body
         if self.module.has_sizes:
             self._hoist(body)
@@ -266,7 +267,11 @@ class _Function(PrefetchWriter):
         self.block(body)
         del self.indices[var], self._loops[-1]
         self._enter(latch, f"label %{latch}")
-        self.lines.append(f"  %{latch}.i = add nuw nsw i64 {counter}, {step}")
+        following = f"add nuw nsw i64 {counter}, {step}"
+        if gap:
+            plain = self.emit(following)
+            following = f"select i1 {self.emit(f'icmp eq i64 {plain}, {gap[0]}')}, i64 {gap[1]}, i64 {plain}"
+        self.lines.append(f"  %{latch}.i = {following}")
         self._enter(end, f"i1 {self.emit(f'icmp slt i64 %{latch}.i, {stop}')}, label %{head}, label %{end}")
 
     def _hoist(self, body: Body) -> None:
@@ -283,7 +288,8 @@ class _Function(PrefetchWriter):
     def _parallel(self, loop: For) -> None:
         """Outline the loop. Each OpenMP thread takes one run of iterations, and its own part of the scratch.
 
-        Iterations whose work grows, as along a diagonal, are dealt out in turn.
+        Iterations whose work grows, as along a diagonal, are dealt out in turn. The last "light_jobs" are those of a tile
+        that a size cuts short, so each thread takes a second run, of those.
         """
         module = self.module
         names = _outside_buffers(loop.body)
@@ -303,16 +309,23 @@ class _Function(PrefetchWriter):
         jobs = worker.statement_value(loop.extent).name
         if note(loop.notes, "interleave"):
             worker._loop(loop, me, jobs, team)
+        elif light := note(loop.notes, "light_jobs"):
+            last = worker.intrinsic("llvm.umin.i64", "i64", f"i64 {jobs}", f"i64 {light}")
+            start, stop = worker._run_of(whole := worker.emit(f"sub i64 {jobs}, {last}"))
+            resumed, end = (worker.emit(f"add i64 {whole}, {own}") for own in worker._run_of(last))
+            start = worker.emit(f"select i1 {worker.emit(f'icmp eq i64 {start}, {stop}')}, i64 {resumed}, i64 {start}")
+            worker._loop(loop, start, end, gap=(stop, resumed))
         else:
-            start, stop = (
-                worker.emit(f"udiv i64 {worker.emit(f'mul i64 {n}, {jobs}')}, {team}")
-                for n in (me, worker.emit(f"add i64 {me}, 1"))
-            )
-            worker._loop(loop, start, stop)
+            worker._loop(loop, *worker._run_of(jobs))
         module.count += 1
         name = f"parallel{module.count}"
         worker.finish(f"internal void @{name}(ptr %frame, i64 {me}, i64 {team})")
         self._start_team(name, frame)
+
+    def _run_of(self, jobs: str) -> list[str]:
+        """In a worker, the start and the end of its share."""
+        ends = "%me", self.emit("add i64 %me, 1")
+        return [self.emit(f"udiv i64 {self.emit(f'mul i64 {n}, {jobs}')}, %team") for n in ends]
 
     def _start_team(self, worker: str, frame: str) -> None:
         """A small call goes straight to the worker, as even a team of one takes a microsecond to start."""
