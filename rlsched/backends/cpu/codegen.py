@@ -288,8 +288,8 @@ class _Function(PrefetchWriter):
     def _parallel(self, loop: For) -> None:
         """Outline the loop. Each OpenMP thread takes one run of iterations, and its own part of the scratch.
 
-        Iterations whose work grows, as along a diagonal, are dealt out in turn. The last "light_jobs" are those of a tile
-        that a size cuts short, so each thread takes a second run, of those.
+        Iterations whose work grows, as along a diagonal, are dealt out in turn. The last "light_jobs" are those of a
+        tile that a size cuts short, so each thread takes a second run, of those.
         """
         module = self.module
         names = _outside_buffers(loop.body)
