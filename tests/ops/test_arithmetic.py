@@ -121,7 +121,9 @@ def is_right(name, ours, theirs, first):
     same = (ours == theirs) & (np.signbit(ours) == np.signbit(theirs)) | (np.isnan(ours) & np.isnan(theirs))
     if theirs.dtype.kind != "f" or name.startswith(("div", *WHOLE_DIVISIONS)):
         return same
-    slack = 1e-6 * np.abs(first.astype(float)) if name in FUSED else 0
+    # GELU's 1 + erf cancels for a negative input, so each side is good to a rounding of 1, and not of the result.
+    share = 1e-6 if name in FUSED else 2.0**-24 * (name == "gelu")
+    slack = share * np.abs(first.astype(float)) if share else 0
     with np.errstate(all="ignore"):
         return same | np.isclose(ours, theirs, rtol=2e-5, atol=np.nan_to_num(slack) + 1e-37)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-import re
 
 import pytest
 
@@ -68,4 +67,4 @@ def test_jobs_come_from_the_leading_spatial_loops_up_to_a_cap(cap, counts):
 def test_a_prefetch_reaches_the_generated_code():
     space = space_of("matmul:m=256,n=256,k=256")
     without, near = (backends.build(space.complete({"out0.prefetch": n}).schedule, TARGET).source for n in (0, 4))
-    assert re.search(r"call void @.?llvm.prefetch", near) and "llvm.prefetch" not in without
+    assert near.count("call void @llvm.prefetch") > without.count("call void @llvm.prefetch")

@@ -322,10 +322,11 @@ class _Function(PrefetchWriter):
         worker.finish(f"internal void @{name}(ptr %frame, i64 {me}, i64 {team})")
         self._start_team(name, frame)
 
-    def _run_of(self, jobs: str) -> list[str]:
+    def _run_of(self, jobs: str) -> tuple[str, str]:
         """In a worker, the start and the end of its share."""
-        ends = "%me", self.emit("add i64 %me, 1")
-        return [self.emit(f"udiv i64 {self.emit(f'mul i64 {n}, {jobs}')}, %team") for n in ends]
+        first = self.emit(f"mul i64 %me, {jobs}")
+        last = self.emit(f"add i64 {first}, {jobs}")
+        return self.emit(f"udiv i64 {first}, %team"), self.emit(f"udiv i64 {last}, %team")
 
     def _start_team(self, worker: str, frame: str) -> None:
         """A small call goes straight to the worker, as even a team of one takes a microsecond to start."""

@@ -84,8 +84,8 @@ def next_panel(loops: Sequence[For], folded: Collection[str]) -> NextPanel | Non
     read = max(reads, key=lambda own: own.buffer.nbytes, default=None)
     if read is None or read.looks_up or read.buffer.nbytes < _LEAST_BYTES:
         return None
-    known = {loop.var for loop in loops}
-    index = substitute(read.indices[0], dict.fromkeys(read.indices[0].vars - known, ZERO))
+    lanes = {var for var in read.indices[0].vars if type(var) is Var} - {loop.var for loop in loops}
+    index = substitute(read.indices[0], dict.fromkeys(lanes, ZERO))
     runs = [list(run) for _, run in itertools.groupby(reversed(loops), lambda loop: loop.var in index.vars)]
     if len(runs) < 3 or loops[-1].var not in index.vars:
         return None

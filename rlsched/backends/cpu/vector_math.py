@@ -45,6 +45,13 @@ def _fit(function: Callable[[float], float], lo: float, hi: float, degree: int) 
     return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32)]
 
 
+def _fit_log2_erfc() -> list[float]:
+    """A polynomial for log2(erfc(t)) / t up to 4, weighted by what its error does to erfc."""
+    t = np.linspace(0, 4, 401)[1:]
+    exact = np.vectorize(math.erfc)(t)
+    return np.polynomial.polynomial.polyfit(t, np.log2(exact) / t, 7, w=t * exact).astype(np.float32).tolist()
+
+
 @functools.cache
 def _coefficients() -> dict[str, list[float]]:
     return {
@@ -53,6 +60,7 @@ def _coefficients() -> dict[str, list[float]]:
         "tanh": _fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.625**2, 4),
         "erf": _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6),
         "erfc": _fit(lambda t: math.log(math.erfc(t + 1)), 0, 3, 7),
+        "log2 erfc": _fit_log2_erfc(),
     }
 
 
@@ -127,23 +135,12 @@ def argument_of_one_plus_erf(expr: Expr) -> Expr | None:
 
 def one_plus_erf(x: Expr) -> Expr:
     """From erfc(|x|) as a power of two. The sum needs no relative accuracy near x = 0, so one formula serves."""
-    slope, vanishes = _log2_erfc()
-    size = select(call("abs", x) > vanishes, vanishes, call("abs", x))
-    power = size * _polynomial(size, slope)
+    size = select(call("abs", x) > 4.0, 4.0, call("abs", x))
+    power = size * _polynomial(size, _coefficients()["log2 erfc"])
     rounded = power + (_ROUNDER + _BIAS)
     fraction = _polynomial(power + ((_ROUNDER + _BIAS) - rounded), _coefficients()["exp2"])
-    erfc = fraction * _from_bits(_shift(_bits(rounded), 23))
-    return select(x < 0.0, erfc, 2.0 - erfc)
-
-
-@functools.cache
-def _log2_erfc() -> tuple[list[float], float]:
-    """A polynomial for log2(erfc(t)) / t, and the t at which its power of two gets the exponent bits of zero."""
-    t = np.linspace(0, 4, 401)[1:]
-    exact = np.vectorize(math.erfc)(t)
-    slope = np.polynomial.polynomial.polyfit(t, np.log2(exact) / t, 7, w=t * exact).astype(np.float32).tolist()
-    far = np.arange(4, 12, 1 / 512)
-    return slope, float(far[np.argmax(far * np.polynomial.polynomial.polyval(far, slope) < -_BIAS)])
+    far = 1.0 + -fraction * _from_bits(_shift(_bits(rounded), 23))
+    return 1.0 + select(x < 0.0, -far, far)
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {"exp": exp, "scale": scale, "log": log, "tanh": tanh, "erf": erf}

@@ -1,5 +1,8 @@
 """What a kernel prefetches by itself, and the layouts that suit weights in main memory."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 import pytest
 
@@ -58,6 +61,13 @@ def test_each_panel_of_weights_is_fetched_during_the_one_before(spec_rows, rows)
     assert set(range(panel, lines)) <= set(weights) and weights.min() == panel
     # They come at an even pace: no line is asked for more than one panel ahead of the share of the work that is done.
     assert (weights <= panel * 1.1 + lines * np.arange(len(weights)) / len(weights)).all()
+
+
+def test_a_range_builds_with_any_loops_shared_out():
+    space = Space(parse_spec("linear:m=1..512,n=96,k=64"), target := dataclasses.replace(TARGET, threads=2))
+    for rows, outermost in itertools.product((16, 128), "ij"):
+        choices = {"register.i": 4, "cache.i": rows, "cache.j": 48, "outermost": outermost, "parallel": 32}
+        check(space.complete({f"out0.{key}": value for key, value in choices.items()}).schedule, target)
 
 
 def test_a_tile_fetches_the_lines_of_its_results():

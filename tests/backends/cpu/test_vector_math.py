@@ -48,4 +48,4 @@ def test_one_plus_erf_is_as_close_as_the_sum_would_be_and_reaches_its_limits(isa
     data = np.concatenate([SPECIAL, np.linspace(-12, 12, 200001), np.logspace(-40, 38, 999)], dtype=np.float32)
     actual, exact = apply(lambda x: 1.0 + call("erf", x), isa, data), np.vectorize(math.erfc)(-data.astype(np.float64))
     np.testing.assert_allclose(actual, exact, rtol=0, atol=MOST_ULP * 2.0**-24 + 2.0**-24)
-    assert (actual[data < -8] == 0).all() and (actual[data > 4] == 2).all() and (actual[data == 0] == 1).all()
+    assert (actual[data < -4] == 0).all() and (actual[data > 4] == 2).all() and (actual[data == 0] == 1).all()
