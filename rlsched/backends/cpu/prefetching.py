@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from rlsched.backends.cpu.memory import LINE_BYTES, MemoryWriter
+from rlsched.backends.cpu.transpose import lane_stride
 from rlsched.ir.buffer import GLOBAL, Buffer
 from rlsched.ir.expr import ZERO, Expr, Load, Var, affine, terms_of
 from rlsched.ir.rewrite import loads, substitute
@@ -107,7 +108,7 @@ def tile_end(body: Body, defined: Collection[Expr]) -> list[tuple[Buffer, Expr]]
     lines: dict[object, tuple[Buffer, Expr]] = {}
     for access, lane in _accesses(body[last + 1 :]):
         buffer, index = access.buffer, substitute(access.indices[0], {lane: ZERO})
-        is_adjacent = dict(terms_of(access.indices[0])[0]).get(lane) == 1
+        is_adjacent = lane_stride(access.indices[0], lane) == 1
         if buffer.scope == GLOBAL and buffer.nbytes >= _LEAST_BYTES and is_adjacent and not access.looks_up:
             terms, offset = terms_of(index)
             if all(var in defined for var in index.vars):

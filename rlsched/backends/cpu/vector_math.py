@@ -32,6 +32,11 @@ def _shift(n: Expr, places: int) -> Expr:
     return Call("shl" if places > 0 else "ashr", (n, const(abs(places), "int32")), "int32")
 
 
+def _power_of_two(rounded: Expr) -> Expr:
+    """From a float whose low bits hold the biased exponent."""
+    return _from_bits(_shift(_bits(rounded), 23))
+
+
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result: Expr = const(coefficients[-1], "float32")
     for coefficient in reversed(coefficients[:-1]):
@@ -78,7 +83,7 @@ def exp(x: Expr) -> Expr:
     if isinstance(x, Call) and x.op == "min" and const(0, "float32") in x.args:
         # With no positive power, one factor reaches the subnormals if the polynomial takes a part of it.
         fraction, _, rounded = _reduce(above, _BIAS + 32, 2.0**-32)
-        return fraction * _from_bits(_shift(_bits(rounded), 23))
+        return fraction * _power_of_two(rounded)
     return Call("scale", _reduce(select(above > 89.0, 89.0, above), 2 * _BIAS), "float32")
 
 
@@ -92,7 +97,7 @@ def scale(x: Expr, _: Expr, rounded: Expr) -> Expr:
 def _moderate_exp(x: Expr) -> Expr:
     """exp(x) without clamping. It is valid for NaN and for |x| < 87."""
     fraction, _, rounded = _reduce(x, _BIAS)
-    return fraction * _from_bits(_shift(_bits(rounded), 23))
+    return fraction * _power_of_two(rounded)
 
 
 def log(x: Expr) -> Expr:
@@ -139,7 +144,7 @@ def one_plus_erf(x: Expr) -> Expr:
     power = size * _polynomial(size, _coefficients()["log2 erfc"])
     rounded = power + (_ROUNDER + _BIAS)
     fraction = _polynomial(power + ((_ROUNDER + _BIAS) - rounded), _coefficients()["exp2"])
-    far = 1.0 + -fraction * _from_bits(_shift(_bits(rounded), 23))
+    far = 1.0 + -fraction * _power_of_two(rounded)
     return 1.0 + select(x < 0.0, -far, far)
 
 

@@ -11,7 +11,7 @@ _SCHEDULERS = 4
 _L2_BYTES_PER_CYCLE, _DRAM_BYTES_PER_CYCLE = 24, 12
 _LOAD_LATENCY, _L1_LATENCY, _BARRIER_CYCLES, _BLOCK_CYCLES, _LAUNCH_CYCLES = 500, 40, 40, 60, 2500
 _EXPOSED_FETCH = 0.2  # the share of a pipelined fetch's traffic that no computing hides
-# From the data sheets, by capability: the cycles of a scheduler for a warp's float32 instruction and for 512 of mma's
+# Nominal rates, by capability: the cycles of a scheduler for a warp's float32 instruction and for 512 of mma's
 # multiply-adds, and those of a pass through the load unit.
 _RATES = {75: (2, 4, 2), 80: (2, 2, 1), 86: (1, 4, 1), 89: (1, 4, 1), 120: (1, 4, 1)}
 _USUAL_RATES = 1, 1.5, 1
