@@ -29,6 +29,7 @@ class CpuTimer:
 
     _SAMPLE_SECONDS, _TOTAL_SECONDS, _SLOW_SECONDS = 2e-4, 3e-3, 4e-3
     _PROBE_STEPS, _DRIFT, _PATIENCE = 15_000, 1.15, 3
+    _LONG_SECONDS = 0.02  # Such a call warms its own caches, and outlasts what the probe could show.
     _COLD_CALLS = 4  # in a sample. An eviction can take far longer than the call.
 
     def __init__(self, target: CpuTarget) -> None:
@@ -53,7 +54,9 @@ class CpuTimer:
 
     def brief(self, run: Callable[[], None]) -> list[float]:
         """A few samples for one round of a comparison, after a call that warms the caches."""
-        calls = self._SAMPLE_SECONDS / self._sample(run, 1)
+        if (first := self._sample(run, 1)) > self._LONG_SECONDS:
+            return [first]
+        calls = self._SAMPLE_SECONDS / first
         return [self._sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
 
     def shortest(self, run: Callable[[], None], cutoff: float) -> float:
@@ -69,8 +72,10 @@ class CpuTimer:
         first = sample(1)
         if first > cutoff and (first := min(first, sample(1))) > cutoff:
             return [first]
+        if first > self._LONG_SECONDS:
+            return [first, sample(1)]
         calls = max(1, round(self._SAMPLE_SECONDS / first))
-        wanted = 3 if first > 0.02 else max(_SAMPLES, round(self._TOTAL_SECONDS / (first * calls)))
+        wanted = max(_SAMPLES, round(self._TOTAL_SECONDS / (first * calls)))
         quiet: list[float] = []
         every: list[float] = []
         before = self._is_quiet()

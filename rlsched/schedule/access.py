@@ -16,7 +16,7 @@ from rlsched.schedule.triangles import diagonal_of
 _COSTS = {"exp": 14, "log": 20, "tanh": 28, "erf": 30, "sqrt": 6, "div": 5, "pow": 300, "sin": 200, "cos": 200}
 _COSTS |= {"fmod": 20, "truncdiv": 20}
 _MOST_EXPANDED = 4  # A code generator merges the casts and selections of a longer expansion.
-_MOST_CASES = 8
+_MOST_CASES = 12
 _SCATTERED = 3  # the step that an axis is taken to make through a lookup: anything but adjacent
 
 

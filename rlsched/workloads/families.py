@@ -173,6 +173,18 @@ def _for_winograd(s: _Sizes) -> str:
     return f"{image},{sizes},{window},{options}"
 
 
+def _with_a_stride(s: _Sizes) -> str:
+    """Convolutions and transposed ones that Winograd or col2im applies to."""
+    sizes = f"ci={s.channels()},co={s.channels()},stride=2,channels_last={s.pick(0, 1)}"
+    spread = "kernel=3,padding=1,output_padding=1", "kernel=5,padding=2,output_padding=1"
+    return s.pick(
+        *[f"conv2d:{s.image()},{sizes},kernel={s.pick(3, 3, 3, 4)},padding=1,{s.epilogue()}"] * 2,
+        f"conv1d:n={s.pick(1, 1, 4)},w={s.like(200, 800, 3000)},{sizes},kernel={s.pick(3, 3, 4, 5)},{s.epilogue()}",
+        f"conv_transpose2d:{s.image()},{sizes},kernel=4,padding=1",
+        f"conv_transpose2d:{s.image()},{sizes},{s.pick(spread[0], *spread)}",
+    )
+
+
 def _for_blocks(s: _Sizes) -> str:
     sizes = f"seq={s.like(8, 16, 32, 50, 77, 196, 256, 384, 512, 1024, 1536)},dim={s.like(32, 40, 64, 80, 128)}"
     keys = s.pick("causal=0", "causal=1", f"keys={s.like(*_TOKENS[2:])}")
@@ -199,7 +211,11 @@ FAMILIES = {
     "elementwise": Family(_elementwise, 12),
 }
 NARROW_FAMILIES = {"narrow": Family(_narrow, 80), "quantised": Family(_quantised, 80)}
-REWRITE_FAMILIES = {"winograd": Family(_for_winograd, 110), "blocked attention": Family(_for_blocks, 60)}
+REWRITE_FAMILIES = {
+    "winograd": Family(_for_winograd, 110),
+    "blocked attention": Family(_for_blocks, 60),
+    "strides": Family(_with_a_stride, 100),
+}
 TENSOR_CORE_FAMILIES = {"tensor cores": Family(_for_tensor_cores, 400)}
 
 

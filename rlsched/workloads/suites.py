@@ -113,11 +113,13 @@ def _ranges() -> Suite:
 
 @functools.cache
 def _rewrites() -> Suite:
-    """Convolutions that Winograd applies to, and attention, also over short ranges, as the pieces of a long one are."""
+    """Convolutions that a rewrite applies to, and attention, also over short ranges, as pieces of a long one are."""
     taken = [*RACE.values(), *PAPER.values(), *WIDER.values(), *_OF_MODELS]
     generator = Generator(37, taken + [own for part in _every_family(*_DRAWS["cpu"]) for own in part], REWRITE_SCALE)
-    held_out = [generator.draw(name) for _ in range(3) for name in REWRITE_FAMILIES]
+    *first, last = REWRITE_FAMILIES  # The last is drawn last, so that the shipped records hold none of the held-out.
+    held_out = [generator.draw(name) for _ in range(3) for name in first]
     drawn = [[generator.draw(name) for _ in range(family.share)] for name, family in REWRITE_FAMILIES.items()]
+    held_out += [generator.draw(last) for _ in range(3)]
     pick, lengths = generator.sampler.pick, ("1..16", "17..128", "129..400")
     pieces = [
         f"attention:b={pick(2, 4, 9, 16)},{pick('seq=1,keys=', 'seq=', 'causal=1,seq=')}{length},dim={dim}"

@@ -1,5 +1,6 @@
-"""Other algorithms for the same result: Winograd's convolution, blocked attention, and a user's."""
+"""Other algorithms for the same result: Winograd's convolution, col2im, blocked attention, and a user's."""
 
+import functools
 import json
 import math
 import random
@@ -49,6 +50,13 @@ def traced(function, *inputs):
         ("conv1d:n=3,w=37,ci=12,co=20,kernel=3,padding=1", 4),
         ("conv3d:n=1,d=4,h=8,w=7,ci=12,co=12,kernel=3,padding=1", 4),
         ("conv2d:n=1..3,h=4..19,w=4..19,ci=12,co=16,kernel=3,padding=1", 4),
+        ("conv2d:n=2,h=23,w=20,ci=12,co=16,kernel=3,stride=2,padding=1", 2),
+        ("conv2d:n=1,h=4..24,w=16,ci=12,co=16,kernel=4,stride=2,padding=1,channels_last=1", 2),
+        ("conv1d:n=2,w=81,ci=12,co=20,kernel=3,stride=2", 4),
+        ("conv1d:n=1,w=64,ci=12,co=20,kernel=5,stride=2,padding=2", 4),
+        ("conv_transpose2d:n=2,h=7,w=8,ci=12,co=13,kernel=4,stride=2,padding=1", 4),
+        ("conv_transpose2d:n=1,h=6,w=5,ci=12,co=13,kernel=4,stride=2,channels_last=1", 2),
+        ("conv_transpose2d:n=1,h=8,w=8,ci=12,co=13,kernel=3,padding=1", 4),
     ],
 )
 def test_winograd_agrees_with_the_direct_sum(spec, tile):
@@ -62,7 +70,9 @@ def test_winograd_agrees_with_the_direct_sum(spec, tile):
 @pytest.mark.parametrize(
     "spec",
     [
-        "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=3,stride=2",
+        "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=3,stride=3",
+        "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=2,stride=2",
+        "conv_transpose2d:n=1,h=7,w=7,ci=32,co=32,kernel=2,stride=2",
         "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=3,dilation=2",
         "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=1",
         "conv2d:n=1,h=14,w=14,ci=32,co=32,kernel=7",
@@ -76,7 +86,7 @@ def test_a_rewrite_is_not_offered_where_it_does_not_apply(spec):
     workload = parse_spec(spec)
     assert not rewrites(Space(workload, HOST))
     heaviest = max(workload.stages, key=lambda stage: stage.points).name
-    for algorithm in (("winograd", 4), ("attention",)):
+    for algorithm in (("winograd", 2), ("winograd", 4), ("col2im",), ("attention",)):
         with pytest.raises(ScheduleError, match="do not fit"):
             rewrite(Schedule.of(workload), heaviest, *algorithm)
 
@@ -105,6 +115,44 @@ def test_outliers_and_infinities_spoil_only_the_outputs_whose_windows_have_them(
     for image, weight in cases:
         exact = F.conv2d(image.double(), weight.double(), padding=1).float()
         assert not mismatch(kernel(image, weight).numpy(), exact.numpy())
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "tile"),
+    [
+        (functools.partial(F.conv2d, stride=2, padding=1), (16, 16, 3, 3), 2),
+        (functools.partial(F.conv_transpose2d, stride=2, padding=1), (16, 16, 4, 4), 4),
+        (functools.partial(F.conv_transpose2d, stride=2, padding=1), (16, 16, 3, 3), 1),
+    ],
+)
+def test_outliers_stay_in_their_windows_at_a_stride_too(function, shape, tile):
+    x, w = torch.randn(1, 16, 16, 16), torch.randn(shape)
+    kernel = rlsched.build(with_rewrite(traced(function, x, w), tile), target="cpu")
+    for value in (1.0, 100.0, 400.0, 1e9, math.inf, math.nan):
+        x[0, 3, 5, 6] = value
+        assert not mismatch(kernel(x, w).numpy(), function(x.double(), w.double()).float().numpy())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "n=2,h=5,w=6,kernel=3,stride=2,padding=1,output_padding=1",
+        "n=1,h=4,w=3,kernel=5,stride=3,padding=1,channels_last=1,dtype=bfloat16",
+        "n=1..3,h=2..9,w=4,kernel=3,stride=2",
+    ],
+)
+def test_col2im_multiplies_no_zero_and_agrees_with_the_direct_sum(options):
+    schedule = with_rewrite(workload := parse_spec(f"conv_transpose2d:ci=16,co=10,{options}"), 1)
+    x, w = workload.inputs
+    assert schedule.nests["out0_columns" if "out0_columns" in schedule.nests else "t1_columns"].stage.points == (
+        x.size * w.size // 16
+    )
+    check(schedule, instrumented=True)
+
+
+def test_col2im_follows_groups_and_dilation():
+    function = functools.partial(F.conv_transpose1d, stride=2, padding=2, groups=2, dilation=3)
+    check(with_rewrite(traced(function, torch.randn(2, 8, 9), torch.randn(8, 3, 4)), 1), instrumented=True)
 
 
 def test_a_kernel_whose_fallback_is_wrong_is_refused():

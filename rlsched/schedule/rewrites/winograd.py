@@ -2,6 +2,7 @@
 
 Each tile of the input and each filter is transformed, the two are multiplied point by point and summed over the
 channels, and the sums are transformed back. The transforms evaluate and interpolate polynomials (Lavin and Gray, 2016).
+At a stride of 2, the even taps and the odd ones are two such convolutions, of the even inputs and of the odd ones.
 """
 
 import functools
@@ -21,7 +22,9 @@ from rlsched.schedule.rewrites.draft import Draft
 TILES = (2, 4)
 # By the side of an input tile, where the polynomials are evaluated, beside infinity. Points near 1 and -1 keep the
 # transforms well conditioned, and these are exact in float32. A larger tile would lose too many digits.
-_POINTS = {4: (0, 1, -1), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+_POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 1 / 2), 6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+_MOST_TAPS = 5
+_MOST_POINTS = 36  # of a tile. Its transforms are unrolled.
 # A tile's rounding error follows its largest input, also in the outputs whose windows leave that out. It stays well
 # within the tolerance while no pixel's norm is more than this many times the median.
 _OUTLIER = 128
@@ -31,11 +34,20 @@ Matrix = list[list[float]]
 
 
 class Window(NamedTuple):
-    """Dimension `dim` of the data is read at `place + tap`."""
+    """Dimension `dim` of the data is read at `place * stride + tap`, and a `shift` further.
+
+    The shift moves with other spatial axes, as with the phase of a transposed convolution.
+    """
 
     dim: int
     place: Var
     tap: Var
+    stride: int
+    shift: Expr
+
+    def points(self, tile: int) -> list[int]:
+        """The multiplications for a tile, for the taps of each remainder by the stride."""
+        return [tile + len(range(first, self.tap.extent, self.stride)) - 1 for first in range(self.stride)]
 
 
 class Convolution(NamedTuple):
@@ -50,14 +62,16 @@ class Convolution(NamedTuple):
     @property
     def tiles(self) -> tuple[int, ...]:
         """The sides of an output tile that it can have."""
-        return tuple(n for n in TILES if all(n + own.tap.extent - 1 in _POINTS for own in self.windows))
+        tiles = [n for n in TILES if all(count in (n, *_POINTS) for own in self.windows for count in own.points(n))]
+        return tuple(n for n in tiles if self.points(n) <= _MOST_POINTS)
+
+    def points(self, tile: int) -> int:
+        return math.prod(sum(own.points(tile)) for own in self.windows)
 
     def saving(self, tile: int) -> float:
         """The direct sum's multiplications over Winograd's."""
-        return math.prod(
-            place.extent * tap.extent / (-(-place.extent // tile) * (tile + tap.extent - 1))
-            for _, place, tap in self.windows
-        )
+        direct = math.prod(own.place.extent * own.tap.extent / -(-own.place.extent // tile) for own in self.windows)
+        return direct / self.points(tile)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,9 +80,14 @@ def convolution_of(stage: Stage) -> Convolution | None:
     value = stage.values[0]
     if stage.reducer != REDUCERS["sum"]("float32") or not (isinstance(value, Call) and value.op == "mul"):
         return None
-    for data, weights in (value.args, value.args[::-1]):
-        if not (isinstance(data, Load) and isinstance(weights, Load)) or value.looks_up:
+    for side, other in (value.args, value.args[::-1]):
+        if not (isinstance(side, Load) and isinstance(other, Load)) or value.looks_up:
             return None
+        # The order of a sum is free, so taps that run backwards through the data are turned round.
+        backwards = {var for index in side.indices for var, step in terms_of(index)[0] if step == -1}
+        turned = {tap: tap.extent - 1 - tap for tap in stage.reduce_axes if tap in backwards and tap.limit is None}
+        data, weights = substitute(side, turned), substitute(other, turned)
+        assert isinstance(data, Load) and isinstance(weights, Load)
         windows = tuple(own for dim in range(len(data.indices)) if (own := _window(stage, data, weights, dim)))[-2:]
         alone = {var for index in data.indices if len(index.vars & {*stage.reduce_axes}) == 1 for var in index.vars}
         channels = [axis for axis in stage.reduce_axes if axis in alone & weights.vars]
@@ -81,13 +100,15 @@ def convolution_of(stage: Stage) -> Convolution | None:
 
 def _window(stage: Stage, data: Load, weights: Load, dim: int) -> Window | None:
     terms = dict(terms_of(data.indices[dim])[0])
-    places, taps = ([axis for axis in own if terms.get(axis) == 1] for own in (stage.axes, stage.reduce_axes))
-    if not (len(places) == len(taps) == 1 and len(terms) == 2):
+    phases = [axis for axis in stage.axes if terms.get(axis) == 1 and axis in weights.vars]
+    places = [axis for axis in stage.axes if terms.get(axis) in (1, 2) and axis not in weights.vars]
+    taps = [axis for axis in stage.reduce_axes if terms.get(axis) == 1 and axis in weights.vars and axis.limit is None]
+    if not (len(places) == len(taps) == 1 and len(terms) == 2 + len(phases)):
         return None
     (place,), (tap,) = places, taps
-    is_shared = any(index.vars & {place, tap} for n, index in enumerate(data.indices) if n != dim)
-    is_filtered = tap in weights.vars and place not in weights.vars
-    return Window(dim, place, tap) if is_filtered and not is_shared and tap.limit is None and tap.extent > 2 else None
+    is_shared = any(index.vars & {place, tap, *phases} for n, index in enumerate(data.indices) if n != dim)
+    is_short = terms[place] < tap.extent <= _MOST_TAPS and all(own.limit is None for own in phases)
+    return Window(dim, place, tap, terms[place], sum(phases, ZERO)) if is_short and not is_shared else None
 
 
 def winograd(stage: Stage, draft: Draft, tile: int) -> Expr | None:
@@ -96,14 +117,14 @@ def winograd(stage: Stage, draft: Draft, tile: int) -> Expr | None:
         return None
     windows, weights, filters = found.windows, found.weights, found.filters
     taps, places = [own.tap for own in windows], [own.place for own in windows]
-    inward, of_filters, outward = zip(*(_matrices(tile, tap.extent) for tap in taps), strict=True)
-    points = [Var(f"point{n}", tile + tap.extent - 1) for n, tap in enumerate(taps)]
+    inward, of_filters, outward = zip(*(_matrices(tile, own.tap.extent, own.stride) for own in windows), strict=True)
+    points = [Var(f"point{n}", len(matrix)) for n, matrix in enumerate(inward)]
     tiles = [axis_of(f"tile{n}", (length_of(place) + tile - 1) // tile) for n, place in enumerate(places)]
     batch = [axis for axis in stage.axes if axis.extent > 1 and axis not in (*places, *filters)]
     over = [axis for axis in stage.reduce_axes if axis.extent > 1 and axis not in taps]
 
     _watch(draft, stage, found)
-    data = _transformed_data(draft, found, inward, points, tiles)
+    data = _transformed_data(draft, found, inward, points, tiles, tile)
     each = _transform(of_filters, points, lambda at: substitute(weights, dict(zip(taps, map(const, at), strict=True))))
     kept = [axis for axis in (*batch, *over, *filters) if axis in weights.vars]
     term = data * draft.compute([*points, *kept], each, "filters")
@@ -117,29 +138,31 @@ def winograd(stage: Stage, draft: Draft, tile: int) -> Expr | None:
 
 
 def _transformed_data(
-    draft: Draft, found: Convolution, matrices: Sequence[Matrix], points: list[Var], tiles: list[Var]
+    draft: Draft, found: Convolution, matrices: Sequence[Matrix], points: list[Var], tiles: list[Var], tile: int
 ) -> Load:
     """It is read from a copy that is padded to whole tiles, and has its channels last."""
     data, windows = found.data, found.windows
     rest = [dim for dim, index in enumerate(data.indices) if index.vars and dim not in [own.dim for own in windows]]
     *before, last = rest = sorted(rest, key=lambda dim: found.channel in data.indices[dim].vars)
-    axes, index, tile = {dim: axis_of(f"dim{dim}", data.buffer.dims[dim]) for dim in rest}, list(data.indices), 0
+    axes, index = {dim: axis_of(f"dim{dim}", data.buffer.dims[dim]) for dim in rest}, list(data.indices)
     for dim in rest:
         index[dim] = axes[dim]
-    for (dim, place, tap), point, count in zip(windows, points, tiles, strict=True):
-        tile = point.extent - tap.extent + 1
-        axes[dim] = axis_of(f"dim{dim}", length_of(count) * tile + tap.extent - 1)
-        index[dim] += axes[dim] - place - tap
+    for (dim, place, tap, stride, shift), count in zip(windows, tiles, strict=True):
+        axes[dim] = axis_of(f"dim{dim}", (length_of(count) * tile - 1) * stride + tap.extent + shift.hi)
+        index[dim] += axes[dim] - place * stride - tap - shift
     order = [*before, *(own.dim for own in windows), last]
     padded = draft.compute([axes[dim] for dim in order], _source(draft, data.buffer[index]), "padded").buffer
 
     def element(at: Sequence[int]) -> Expr:
-        inside = [count * tile + step for count, step in zip(tiles, at, strict=True)]
+        inside = [
+            count * (tile * own.stride) + own.shift + step for own, count, step in zip(windows, tiles, at, strict=True)
+        ]
         return Load(padded, (*(axes[dim] for dim in before), *inside, axes[last]), TRUE)
 
-    outer = [axes[dim] for dim in before]
+    phases = [axis for own in windows for axis in sorted(own.shift.vars, key=lambda var: var.name)]
+    outer = [*(axes[dim] for dim in before), *phases]
     result = draft.compute([*points, *outer, *tiles, axes[last]], _transform(matrices, points, element), "data")
-    indices = (*points, *(data.indices[dim] for dim in before), *tiles, data.indices[last])
+    indices = (*points, *(data.indices[dim] for dim in before), *phases, *tiles, data.indices[last])
     return result.buffer[indices]
 
 
@@ -179,8 +202,22 @@ def _flag(draft: Draft, apart: Sequence[Var], over: Sequence[Var], square: Load,
 
 
 @functools.cache
-def _matrices(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+def _matrices(tile: int, taps: int, stride: int) -> tuple[Matrix, Matrix, Matrix]:
     """The transforms of the data, of a filter, and of the sums. Each row gives one result."""
+    data, filters, sums = Matrix(), Matrix(), Matrix()
+    for first in range(stride):
+        parts = _unstrided(tile, len(range(first, taps, stride)))
+        for whole, part, length in zip((data, filters), parts, ((tile - 1) * stride + taps, taps), strict=False):
+            spread = np.zeros((len(part), length))
+            spread[:, first::stride] = part
+            whole += spread.tolist()
+        sums += np.transpose(parts[2]).tolist()
+    return data, filters, np.transpose(sums).tolist()
+
+
+def _unstrided(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    if taps == 1:
+        return np.eye(tile).tolist(), [[1.0]] * tile, np.eye(tile).tolist()
     points = _POINTS[tile + taps - 1]
     others = [[other for other in points if other != point] for point in points]
     data = [[*np.poly(roots)[::-1].tolist(), 0.0][: len(points) + 1] for roots in (*others, points)]

@@ -14,7 +14,7 @@ from rlsched.space.rules.cuda_staging import inline_into_readers, tile_transposi
 from rlsched.space.rules.cuda_tensor_cores import tile_for_tensor_cores
 from rlsched.space.rules.cuda_tiling import tile_for_cuda
 from rlsched.space.rules.graph import factor_reduction, fuse_epilogue, inline_elementwise
-from rlsched.space.rules.rewriting import Rewrite, block_attention, choose_winograd
+from rlsched.space.rules.rewriting import Rewrite, block_attention, choose_col2im, choose_winograd
 from rlsched.targets import Target
 
 __all__ = ["CrossThreadReduction", "Rewrite", "sweeps"]
@@ -32,7 +32,8 @@ def sweeps(target: Target, custom: Sequence[Rule] = (), may_fail: bool = True) -
     rewrites: list[Phase] = [rule for rule in custom if isinstance(rule, Rewrite)]
     custom = [rule for rule in custom if not isinstance(rule, Rewrite)]
     # A user's rule is written for the workload's own stages, which a built-in rewrite would take away.
-    rewrites += [block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" and not custom else []
+    if not custom:
+        rewrites += [choose_col2im, *([block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" else [])]
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
 
     def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:

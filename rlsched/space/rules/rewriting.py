@@ -1,4 +1,4 @@
-"""The first rules, which choose the algorithm of a stage: Winograd's convolution, blocked attention, or a user's."""
+"""The first rules, which choose the algorithm of a stage: Winograd's, col2im, blocked attention, or a user's."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from rlsched.ir.stage import Stage
 from rlsched.schedule import Schedule, compute_at, reorder, reverse_inline, rewrite, split
 from rlsched.schedule.rewrites import encoded, why_not_rewritten
 from rlsched.schedule.rewrites.attention import Attention, attention_of
+from rlsched.schedule.rewrites.col2im import Spread, spread_of
 from rlsched.schedule.rewrites.draft import Draft
 from rlsched.schedule.rewrites.winograd import Convolution, convolution_of
 from rlsched.schedule.stages import why_not_reverse_inline
@@ -22,6 +23,7 @@ from rlsched.space.rules.cpu_placement import USUAL_SCRATCH
 from rlsched.targets import CpuTarget, Target
 
 _FEWEST_CHANNELS, _LEAST_SAVING = 12, 1.2  # Below these, Winograd's transforms cost more than they save.
+_CLEAR_SAVING, _MANY_CHANNELS = 1.46, 96  # By default, a smaller saving is taken only with so many channels.
 _FEWEST_TILES = 6
 _LARGEST = 1 << 30  # bytes of a convolution's tensor. Transformed, it takes up to four times as many.
 _BLOCKS = (4, 6, 12, 24, 48, 96)  # of queries: multiples of the usual register tiles
@@ -70,6 +72,9 @@ def choose_winograd(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
         tiles = [n for n in tiles if n == tiles[0] or pixels >= _FEWEST_TILES * n ** len(found.windows)]
     # Each transformed weight must serve enough tiles to pay for its reading, or for its transform.
     enough = [n for n in tiles if pixels >= (12 if is_constant else 256) * n ** len(found.windows)]
+    enough = [
+        n for n in enough if found.saving(n) >= _CLEAR_SAVING or min(filters, found.channel.extent) >= _MANY_CHANNELS
+    ]
     describe = functools.partial(_describe_winograd, timed, found, is_constant, target)
     tile = choose(Topic.REWRITE, stage, "winograd", [0, *tiles], max(enough, default=0), 0, describe)
     return rewrite(schedule, stage, "winograd", tile) if tile else schedule
@@ -80,7 +85,7 @@ def _describe_winograd(
 ) -> tuple[facts.Algorithm]:
     weights, filters = found.weights.buffer, math.prod(axis.extent for axis in found.filters)
     saving = found.saving(tile) if tile else 1
-    growth = math.prod((tile + tap.extent - 1) / tap.extent for *_, tap in found.windows) if tile else 1
+    growth = found.points(tile) / math.prod(own.tap.extent for own in found.windows) if tile else 1
     algorithm = facts.Algorithm(
         is_used=bool(tile),
         saving=log2(saving),
@@ -90,6 +95,25 @@ def _describe_winograd(
         repeats_transform=bool(tile) and not is_constant,
     )
     return (algorithm,)
+
+
+def choose_col2im(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
+    """The decision is whether to multiply only the inputs that are not zeros put between them."""
+    work = schedule.nests[stage].stage
+    if not (found := spread_of(schedule.flow, work)) or why_not_rewritten(schedule, stage):
+        return schedule
+    if stage in schedule.constant_stages() or work.outputs[0].nbytes > _LARGEST:
+        return schedule
+    channels = math.prod(axis.extent for axis in found.channels)
+    describe = functools.partial(_describe_col2im, work, found, channels, choose.target)
+    is_taken = choose(Topic.REWRITE, stage, "col2im", (0, 1), int(channels >= _FEWEST_CHANNELS), 0, describe)
+    return rewrite(schedule, stage, "col2im") if is_taken else schedule
+
+
+def _describe_col2im(work: Stage, found: Spread, channels: int, target: Target, is_used: int) -> tuple[facts.Algorithm]:
+    weights, saving = found.weights.buffer, found.saving if is_used else 1
+    over_l2, uses = facts.over(weights.nbytes, facts.caches(target)[1]), work.points / saving / weights.size
+    return (facts.Algorithm(is_used, log2(saving), over_l2, log2(uses) / 4 - 1, is_used * 16 / max(4, channels)),)
 
 
 def block_attention(schedule: Schedule, stage: str, choose: Chooser) -> Schedule:
