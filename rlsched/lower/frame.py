@@ -94,11 +94,11 @@ class Frame:
             if loop.reduces and loop.kind is not VECTOR:
                 room = max(1, room // loop.extent)
         levels: list[list[Step]] = [[]]
-        whole = [axis.name for axis in self.nest.stage.group] if group_cut(self.nest) is not None else []
+        whole = () if (cut := group_cut(self.nest)) is None else [own.name for own in self.nest.loops[cut:]]
         for loop in reversed(run):
             var, extent, stride = self._step(loop, loop.extent).var, loop.extent, 1
             parts: list[tuple[Var, int]] = []
-            while extent > room and loop.axis not in whole:
+            while extent > room and loop.name not in whole:
                 count = -(-extent // room)
                 chunk = -(-extent // count)
                 parts.append((Var(f"{var.name}.part{len(parts)}", chunk), stride))

@@ -45,7 +45,9 @@ def tile_cuts(nest: Nest) -> tuple[int, int]:
 def group_cut(nest: Nest) -> int | None:
     """The position from which the loops run through exactly one group of a sum, whose terms can be added first."""
     group, loops = {axis.name: axis.extent for axis in nest.stage.group}, nest.loops
-    inside = [position for position, loop in enumerate(loops) if loop.axis in group]
+    fused = {name: {part.axis in group for part in parts} for name, parts in nest.derived if len(parts) > 1}
+    axes = {*group, *(name for name, kinds in fused.items() if kinds == {True})}
+    inside = [position for position, loop in enumerate(loops) if loop.axis in axes]
     if (
         not inside
         or any(axis.limit is not None for axis in nest.stage.group)
@@ -55,9 +57,9 @@ def group_cut(nest: Nest) -> int | None:
     run, tile = tile_cuts(nest)
     cut = min(inside[0], tile)
     is_alone = not any(
-        loop.attached or (loop.reduces and loop.extent > 1 and loop.axis not in group) for loop in loops[cut:]
+        loop.attached or (loop.reduces and loop.extent > 1 and loop.axis not in axes) for loop in loops[cut:]
     )
-    is_fused = any(part.axis in group for _, parts in nest.derived for part in parts)
+    is_fused = any(part.axis in axes and name not in axes for name, parts in nest.derived for part in parts)
     return cut if cut >= run and is_alone and not (is_fused or loops[-1].reduces) and size <= MAX_GROUP else None
 
 

@@ -101,7 +101,7 @@ def products_of(work: Stage, target: CudaTarget) -> Mapping[str, tuple[Product, 
 def _is_usable(product: Product) -> bool:
     work, core, length = product.work, product.core, product.sizes[product.depth]
     if work.group:
-        return not core.is_asynchronous and length % core.depth == 0
+        return not core.is_asynchronous and product.length((*product.window, product.depth)) % core.depth == 0
     if not core.is_asynchronous:
         return length > 1
     # wgmma reads `b` from a tile of shared memory, with one axis along each side and nothing masked.

@@ -45,7 +45,12 @@ def tile_for_tensor_cores(schedule: Schedule, stage: str, choose: Chooser) -> Sc
         schedule = split(schedule, stage, depth, (None, chunk // product.core.depth, product.core.depth))
         fetched, steps = [*before, f"{depth}.0"], [*window, f"{depth}.1", f"{depth}.2"]
     else:
-        schedule = split(split(schedule, stage, chunked, (None, chunk)), stage, depth, (None, product.core.depth))
+        schedule = split(schedule, stage, chunked, (None, chunk))
+        if product.sizes[depth] % product.core.depth:  # It takes both halves of a group's bytes to fill an instruction.
+            group = [*window, depth]
+            schedule = fuse(reorder(schedule, stage, [f"{chunked}.0", f"{chunked}.1", *group]), stage, group)
+            window, depth = [], "_".join(group)
+        schedule = split(schedule, stage, depth, (None, product.core.depth))
         fetched, steps = [f"{chunked}.0"], [f"{chunked}.1", *window, f"{depth}.0", f"{depth}.1"]
     inner = [[f"{axis}.1" for axis in side] for side in sides]
     schedule = fuse(reorder(schedule, stage, [*blocks, *fetched, *steps, *inner[0], *inner[1]]), stage, fetched)
