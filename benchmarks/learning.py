@@ -2,10 +2,12 @@
 
 formula RUN...   each run's greedy policy against the analytic formula's kernel at no trials, by family
 plain RUN...     each run's greedy policy against plain loops, on products
+cliffs RUN       no trials against 32 on new shapes, and a file of those that are far behind, for `train --file`
 ablate           train the full learner and imitation alone with equally many timings, and compare them
 """
 
 import argparse
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,13 +25,15 @@ from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 from rlsched.targets import resolve
 from rlsched.tuning.tune import load_guide
-from rlsched.workloads.families import FAMILIES
+from rlsched.workloads import suites
+from rlsched.workloads.families import FAMILIES, NARROW_FAMILIES, REWRITE_FAMILIES, REWRITE_SCALE, Generator
 from rlsched.workloads.specs import parse_spec
-from rlsched.workloads.suites import unseen
+from rlsched.workloads.suites import PAPER, RACE, SUITES, unseen
 
 TARGET = resolve("cpu")
 VARIANTS = {"full": {}, "imitation alone": {"imitation_share": 1}}
 TRIALS, TIMINGS = 8, 2
+CLIFF = 0.8  # of the speed at 32 trials
 # From a new session to the schedule that a method settles on. A method has one of these for each seed.
 Finder = Callable[[Session], Schedule]
 
@@ -77,7 +81,7 @@ def against(baseline: str, runs: Sequence[str], out: Path, count: int) -> None:
     if baseline == "plain":
         families = {spec: family for spec, family in families.items() if family in ("product", "linear")}
     find = found_by(lambda: GuidedSearch(Guide())) if baseline == "formula" else lambda s: Schedule.of(s.workload)
-    guides = {run: load_guide(None if run == "shipped" else run, TARGET) for run in runs}
+    guides = {run: load_guide(_folder(run), TARGET) for run in runs}
     methods = {run: [found_by(lambda guide=guide: GreedySearch(guide))] for run, guide in guides.items()}
     times = measured(out / f"{baseline}.json", list(families), methods | {baseline: [find]})
     for run in runs:
@@ -85,6 +89,23 @@ def against(baseline: str, runs: Sequence[str], out: Path, count: int) -> None:
         for family in dict.fromkeys(families.values()):
             own = np.exp(logs[[family == other for other in families.values()]])
             print(f"    {family:24} {np.exp(np.log(own).mean()):.2f}x, from {', '.join(f'{x:.2f}' for x in own)}")
+
+
+def cliffs(run: str, out: Path, count: int, seed: int) -> None:
+    taken = [own for name in SUITES if name != "gpu" for part in suites.suite(name) for own in part if ".." not in own]
+    generator = Generator(1000 + seed, [*taken, *unseen(), *RACE.values(), *PAPER.values()], REWRITE_SCALE)
+    families = itertools.cycle(FAMILIES | NARROW_FAMILIES | REWRITE_FAMILIES)
+    specs, guide = list(map(generator.draw, itertools.islice(families, count))), load_guide(_folder(run), TARGET)
+    methods = {f"{trials} trials": [found_by(lambda: GuidedSearch(guide), trials)] for trials in (0, 32)}
+    untimed, tuned = measured(out / f"cliffs-{seed}.json", specs, methods).values()
+    found = [(share, spec) for share, spec in sorted(zip(np.exp(tuned - untimed), specs, strict=True)) if share < CLIFF]
+    (path := out / f"cliffs-{seed}.txt").write_text("".join(f"{spec}\n" for _, spec in found))
+    print(f"no trials against 32, on {count} new workloads: {paired(tuned - untimed)}. In {path}:")
+    print("".join(f"    {share:.2f}x {spec}\n" for share, spec in found), end="")
+
+
+def _folder(run: str) -> str | None:
+    return None if run == "shipped" else run
 
 
 def ablate(out: Path, count: int, suite: str, seeds: int, timings: int, updates: int) -> None:
@@ -112,18 +133,21 @@ def ablate(out: Path, count: int, suite: str, seeds: int, timings: int, updates:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("formula", "plain", "ablate"))
+    parser.add_argument("what", choices=("formula", "plain", "cliffs", "ablate"))
     parser.add_argument("runs", nargs="*", default=["shipped"], help="training runs' folders, or shipped")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--workloads", type=int, default=36, help="of the test set, which goes round the families")
     parser.add_argument("--suite", default="all")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sample", type=int, default=0, help="another number draws other shapes for cliffs")
     parser.add_argument("--timings", type=int, default=2500)
     parser.add_argument("--updates", type=int, default=120)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     if options.what == "ablate":
         ablate(options.out, options.workloads, options.suite, options.seeds, options.timings, options.updates)
+    elif options.what == "cliffs":
+        cliffs(options.runs[0], options.out, options.workloads, options.sample)
     else:
         against(options.what, options.runs, options.out, options.workloads)
 
