@@ -1,6 +1,6 @@
 """The race suite on a GPU against PyTorch eager, and its fused and row operators against Inductor.
 
-It runs in float32 with TF32 off, and the larger sizes also in bfloat16.
+It runs in float32 with TF32 off, and the larger sizes also in bfloat16, as is long causal attention.
 Each workload runs at its own size, and with sixteen times the batch or rows (square matmuls at 4096). Both sides
 are captured in CUDA graphs and timed by events in alternating rounds, so neither pays for Python. Results are
 checked against PyTorch in float64 first. The policy's first choice, with no trials, runs in the same
@@ -25,7 +25,7 @@ from rlsched import backends
 from rlsched.backends import cuda
 from rlsched.runtime.arrays import torch_allocator
 from rlsched.runtime.marks import address
-from rlsched.workloads.suites import RACE
+from rlsched.workloads.suites import RACE, WIDER
 
 # Inductor writes kernels of its own for these, and mostly calls eager's libraries for the rest.
 FUSED = ("softmax", "layer_norm", "norm", "linear_gelu", "attention")
@@ -43,7 +43,8 @@ def cases() -> dict[str, str]:
         elif name != "matmul":
             found[f"{name} x16"] = f"{operator}:{key}={16 * int(size)},{rest}"
     large = [label for label in found if label.endswith(("x16", "_large", "_4096"))]
-    return found | {f"{label} bf16": f"{found[label]},dtype=bfloat16" for label in large}
+    narrow = {f"{label} bf16": f"{found[label]},dtype=bfloat16" for label in large}
+    return found | narrow | {"long_attention bf16": f"{WIDER['long_attention']},dtype=bfloat16"}
 
 
 def timer(call: Callable[[], object], calls: int) -> Callable[[], float]:

@@ -21,7 +21,7 @@ from rlsched.schedule.decomposition import init_position
 from rlsched.schedule.intrinsics import matched
 from rlsched.schedule.state import SERIAL, THREADS, UNROLLED, VECTOR, Kind
 from rlsched.schedule.tile import group_cut, slice_buffers, vector_width, why_not_resumed
-from rlsched.schedule.triangles import diagonal_of
+from rlsched.schedule.triangles import diagonal_of, diagonal_test
 
 if TYPE_CHECKING:
     from rlsched.lower.nests import Known, NestBuilder
@@ -58,11 +58,18 @@ class Reduction:
         self.spare = self._registers("next") if len(self.reducer.identity) > 1 else []
 
     def _up_to_the_diagonal(self) -> tuple[Sequence[Expr], Guards]:
-        """The terms and their guards. A diagonal becomes a guard, unless it runs across the lanes of the results."""
+        """The terms and their guards. A diagonal becomes a guard, unless it runs across the lanes of the results.
+
+        A GPU's threads must keep together, so there it only ends the outer loops.
+        """
+        if self.builder.target.kind != "cpu":
+            hint = substitute(diagonal_test(self.stage), self.frame.axes)
+            self.frame.hints = (hint,) if hint.vars and hint not in self.frame.reduce_guards else ()
+            return self.stage.values, self.frame.reduce_guards + self.frame.hints
         test, term = diagonal_of(self.stage)
         guard = substitute(test, self.frame.axes)
         lane = self.vector.var if self.vector and not self.vector.loop.reduces else None
-        if self.builder.target.kind != "cpu" or not guard.vars or lane in guard.vars:
+        if not guard.vars or lane in guard.vars:
             return self.stage.values, self.frame.reduce_guards
         return [term], (*self.frame.reduce_guards, guard)
 

@@ -36,7 +36,7 @@ from rlsched.lower.program import (
 )
 from rlsched.lower.reduction import Reduction
 from rlsched.schedule.state import SERIAL, UNROLLED, VECTOR, Kind, note
-from rlsched.schedule.tensor_cores import descriptors_of, fitted, is_zero_past
+from rlsched.schedule.tensor_cores import check_diagonal, descriptors_of, fitted, is_zero_past
 from rlsched.schedule.tile import pipeline_of
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ class TensorCoreReduction(Reduction):
         super().__init__(builder, frame)
         assert frame.nest.tensor_core
         self.core, self.fit = frame.nest.tensor_core, fitted(frame.nest)
+        check_diagonal(builder.schedule, frame.nest)
         *others, self.rows, self.columns = (var for var, _ in self.spatial)
         self.depth = frame.tile[self.fit.depth - len(frame.nest.loops)].var
         self.lane = Var("warp.lane", self.core.threads)

@@ -73,7 +73,7 @@ def _access(load: Load, axes: tuple[Var, ...]) -> Access:
     return Access(load.buffer, tuple(_steps(index, axes) for index in load.indices), strides, load.mask is not TRUE)
 
 
-def _cost(roots: tuple[Expr, ...]) -> int:
+def cost_of(roots: tuple[Expr, ...]) -> int:
     return sum(_COSTS.get(n.op, 1) for n in nodes(roots) if isinstance(n, Call) and n.args[0].dtype != INDEX)
 
 
@@ -89,11 +89,11 @@ def pattern(stage: Stage) -> Pattern:
     write = _access(stage.target, axes)
     late_reads = tuple(_access(load, axes) for load in loads(late))
     test, inner = diagonal_of(stage)
-    cost, term = _cost(stage.values) - (test is not TRUE), stage.term if test is TRUE else inner
+    cost, term = cost_of(stage.values) - (test is not TRUE), stage.term if test is TRUE else inner
     is_product = stage.reducer and isinstance(term, Call) and term.op == "mul"
     if is_product and (stage.group or any(is_narrow(load.dtype) for load in loads([term]))):
         reads, cost = tuple(_in_a_product(stage, *pair) for pair in zip(loads(stage.values), reads, strict=True)), 1
-    return Pattern(reads, write, late_reads, tuple(reused), cost, _cost(late))
+    return Pattern(reads, write, late_reads, tuple(reused), cost, cost_of(late))
 
 
 def _cases(stage: Stage) -> list[Var]:
@@ -114,7 +114,7 @@ def _of_cases(stage: Stage, cases: list[Var]) -> Pattern:
         moves = dict(zip(differing, cases, strict=False))
         indices = tuple(index + moves[dim] if dim in moves else index for dim, index in enumerate(first.indices))
         reads.append(_access(Load(buffer, indices, first.mask), stage.axes))
-    cost = max(1, _cost(stage.values) // math.prod(axis.extent for axis in cases))
+    cost = max(1, cost_of(stage.values) // math.prod(axis.extent for axis in cases))
     return Pattern(tuple(reads), _access(stage.target, stage.axes), (), (), cost, 0, tuple(own.name for own in cases))
 
 
@@ -124,4 +124,4 @@ def _in_a_product(stage: Stage, load: Load, access: Access) -> Access:
         return access._replace(rate=1 / math.prod(axis.extent for axis in stage.group))
     sides = [side for side in (stage.term if stage.group else diagonal_of(stage)[1]).fields[1] if load in loads([side])]
     is_largest = sides and load is max(loads(sides), key=lambda own: own.buffer.size)
-    return access._replace(expansion=min(_MOST_EXPANDED, _cost(tuple(sides)))) if is_largest else access
+    return access._replace(expansion=min(_MOST_EXPANDED, cost_of(tuple(sides)))) if is_largest else access

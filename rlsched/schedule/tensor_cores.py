@@ -8,14 +8,15 @@ from rlsched.errors import ScheduleError
 from rlsched.ir.arithmetic import whole_range
 from rlsched.ir.buffer import SHARED
 from rlsched.ir.dtypes import holds, is_integer, whole_numbers, wide
-from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, cast, narrowest, terms_of
-from rlsched.ir.rewrite import loads
+from rlsched.ir.expr import TRUE, Call, Expr, Load, Var, cast, const, narrowest, terms_of
+from rlsched.ir.rewrite import loads, substitute
 from rlsched.ir.sizes import length_of
 from rlsched.ir.stage import REDUCERS, Stage
 from rlsched.schedule.bounds import inner_loops, spans
 from rlsched.schedule.decomposition import init_position
 from rlsched.schedule.state import THREADS, UNROLLED, VECTOR, Kind, Loop, Nest, Schedule, note
 from rlsched.schedule.tile import group_cut, pipeline_of, storage_of, tile_cuts
+from rlsched.schedule.triangles import diagonal_of
 from rlsched.targets.tensor_cores import TensorCore
 
 
@@ -50,7 +51,7 @@ def operands_of(
     stage: Stage, core: TensorCore, rows: frozenset[str], columns: frozenset[str]
 ) -> tuple[Expr, Expr] | str:
     """The values of `a` and `b`, where these axes run down the tile and across it. Or why there are none."""
-    term, dtype = stage.term, wide(core.a)
+    term, dtype = stage.term if stage.group else diagonal_of(stage)[1], wide(core.a)
     is_sum = stage.reducer is not None and stage.reducer == REDUCERS["sum"](stage.values[0].dtype)
     if not (is_sum and isinstance(term, Call) and term.op == "mul" and term.dtype == dtype):
         return f"it is not a sum of products in {dtype}"
@@ -75,8 +76,8 @@ def fit(nest: Nest, core: TensorCore) -> Fit | str:
     reducing = [position for position, loop in enumerate(loops) if loop.reduces]
     if not reducing:
         return "it is not a reduction"
-    if nest.host is not None:
-        return "it is computed inside another stage"
+    if nest.host is not None and (nest.scope != SHARED or core.is_asynchronous):
+        return 'inside another stage, it needs mma and the scope "shared", as a warp holds its results together'
     depth = reducing[-1]
     if depth >= len(loops) - 2 or (loops[-2].kind, loops[-1].kind) != (UNROLLED, VECTOR):
         return "it must end in an unrolled loop and a vector loop, over spatial axes"
@@ -107,6 +108,18 @@ def fitted(nest: Nest) -> Fit:
     if isinstance(found := fit(nest, nest.tensor_core), str):
         raise ScheduleError(f"cannot tensorize {nest.stage.name} with {nest.tensor_core.name}: {found}")
     return found
+
+
+def check_diagonal(schedule: Schedule, nest: Nest) -> None:
+    """An instruction cannot leave single products out of a sum, so past a diagonal `a` must be zero."""
+    if (test := diagonal_of(nest.stage)[0]) is TRUE:
+        return
+    if isinstance(a := fitted(nest).a, Load) and (source := schedule.flow.producer.get(a.buffer)):
+        match source.epilogue if source.reducer else source.values[0]:
+            case Call(op="select", args=(own, _, zero)) if zero is const(0, a.dtype):
+                if substitute(own, dict(zip(source.axes, a.indices, strict=True))) is test:
+                    return
+    raise ScheduleError(f"the sum of {nest.stage.name} stops at a diagonal; tensor cores need zeros in `a` past that")
 
 
 def is_zero_filled(schedule: Schedule, nest: Nest) -> bool:

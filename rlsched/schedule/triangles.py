@@ -22,13 +22,20 @@ def is_diagonal(stage: Stage, test: Expr) -> bool:
     return kinds == {(True, True), (False, False)} and all(isinstance(atom, Var) for atom, _ in terms)
 
 
+def diagonal_test(stage: Stage) -> Expr:
+    """The test that a point must pass to count in any of the stage's reductions. It may be TRUE."""
+    identities = stage.reducer.identity if stage.reducer else ()
+    test, *others = {
+        value.args[0] if isinstance(value, Call) and value.op == "select" and value.args[2] is identity else TRUE
+        for value, identity in zip(stage.values, identities, strict=False)
+    } or {TRUE}
+    return test if not others and is_diagonal(stage, test) else TRUE
+
+
 def diagonal_of(stage: Stage) -> tuple[Expr, Expr]:
-    """The test that a term must pass to count, which may be TRUE, and the term."""
-    match stage.values:
-        case [Call(op="select", args=(test, term, other))] if stage.reducer and other is stage.reducer.identity[0]:
-            if is_diagonal(stage, test):
-                return test, term
-    return TRUE, stage.values[0]
+    """Of a reduction with one value, the test that a term must pass to count, which may be TRUE, and the term."""
+    test = TRUE if stage.values[1:] else diagonal_test(stage)
+    return test, stage.values[0] if test is TRUE else stage.values[0].fields[1][1]
 
 
 @functools.lru_cache(maxsize=512)

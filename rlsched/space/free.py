@@ -15,6 +15,7 @@ from rlsched.schedule.operands import operand_of
 from rlsched.schedule.placement import aligning_padding, why_not_compute_at, why_not_swizzled
 from rlsched.schedule.reverse_placement import moved_nests
 from rlsched.schedule.rewrites.attention import attention_of
+from rlsched.schedule.rewrites.col2im import spread_of
 from rlsched.schedule.rewrites.winograd import convolution_of
 from rlsched.schedule.state import BLOCKS, GPU_AXES, SERIAL, VECTOR, Nest, Step, note
 from rlsched.schedule.tensor_cores import fit
@@ -145,6 +146,8 @@ def _on_stage(schedule: Schedule, nest: Nest) -> Iterator[Offer]:
 def _rewrites(schedule: Schedule, nest: Nest) -> Iterator[Offer]:
     for tile in found.tiles if (found := convolution_of(nest.stage)) else ():
         yield Offer(("rewrite", nest.stage.name, "winograd", tile), Topic.REWRITE, 0.0, tile)
+    if spread_of(schedule.flow, nest.stage):
+        yield Offer(("rewrite", nest.stage.name, "col2im"), Topic.REWRITE, 0.5)
     if nest.stage.name not in schedule.rewritten.stages and attention_of(schedule.flow, nest.stage):
         yield Offer(("rewrite", nest.stage.name, "attention"), Topic.REWRITE, 1.0)
 

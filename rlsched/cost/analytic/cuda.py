@@ -40,7 +40,7 @@ def seconds(c: Counts) -> float:
         memory = max(memory, traffic.global_bytes / target.multiprocessors / _DRAM_BYTES_PER_CYCLE)
     # A thread waits once for each batch of loads that it can have in flight together.
     latency = float(_LOAD_LATENCY if traffic.reads_far else _L1_LATENCY * traffic.reads_again)
-    if nest.host and launch.pipeline:  # A prefetch is in flight for as long as the host's tile computes.
+    if nest.host and launch.pipeline and not nest.tensor_core:  # A prefetch is in flight while the host computes.
         host = schedule.nests[nest.host]
         computing = prod([loop.extent for loop in host.loops[tile_cuts(host)[1] :]]) * max(1, active / _SCHEDULERS)
         computing /= core.threads * core.depth if (core := host.tensor_core) else 1

@@ -9,10 +9,11 @@ from rlsched.cost.memory import Digit, Stream, digits, footprint, storages, stre
 from rlsched.ir.buffer import SHARED, Buffer
 from rlsched.ir.expr import Load
 from rlsched.schedule import Schedule
-from rlsched.schedule.access import pattern
+from rlsched.schedule.access import cost_of, pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Nest, note
 from rlsched.schedule.tensor_cores import fitted
 from rlsched.schedule.tile import pipeline_of, tile_cuts
+from rlsched.schedule.triangles import diagonal_test, share_passing
 from rlsched.space.postprocs.cuda_usage import usage_of
 from rlsched.targets import CudaTarget
 from rlsched.targets.cuda import REGISTER_FILE
@@ -95,12 +96,32 @@ class Counts(NamedTuple):
         return self.launch.queue * -(-self.launch.threads // self.target.warp) * self.work.steps * self.work.points
 
 
+def _accumulators(nest: Nest) -> int:
+    """Of one thread."""
+    held = prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces])
+    return held // (nest.tensor_core.threads if nest.tensor_core else 1)
+
+
+def _runs_and_steps(schedule: Schedule, nest: Nest) -> tuple[int, int]:
+    """How often a thread runs the nest, and updates its tile. A reduction that stops at a diagonal does so less."""
+    root, bound = [nest, *(host for host, _ in schedule.hosts(nest))][-1], BLOCKS + THREADS
+    around, share = schedule.loops_around(nest), share_passing(diagonal_test(root.stage))
+    runs = prod([loop.extent for loop in around if loop.kind not in bound])
+    steps = prod([loop.extent for loop in nest.loops[: tile_cuts(nest)[1]] if loop.kind not in bound])
+    if nest is root:
+        return 1, math.ceil(steps * share)
+    runs = math.ceil(runs * share) if any(loop.reduces for loop in around) else runs
+    return runs, runs * steps
+
+
 def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     shape = usage_of(schedule, root)
     threads, blocks = prod(shape.block), prod(shape.grid)
-    held = prod([loop.extent for loop in root.loops[tile_cuts(root)[1] :] if not loop.reduces])
-    held //= root.tensor_core.threads if root.tensor_core else 1
-    fetching = max(reversed(root.loops), key=lambda loop: bool(loop.attached))
+    held = sum([_accumulators(nest) for nest in schedule.family(root) if nest is root or nest.tensor_core])
+    fetching = max(
+        reversed(root.loops),
+        key=lambda loop: bool(loop.attached) + any(own.tensor_core is None for own in schedule.attached(loop)),
+    )
     pipeline, tiles = pipeline_of(schedule, fetching), schedule.attached(fetching)
     staged = sum([prod(child.sizes) for child in tiles]) / threads if pipeline == 1 else 0
     fetches = (
@@ -173,10 +194,13 @@ def _read_before(schedule: Schedule, nest: Nest) -> set[Buffer]:
 def _on_tensor_cores(schedule: Schedule, nest: Nest, core: TensorCore) -> tuple[Work, Traffic]:
     loops, uses, found, output = nest.loops, pattern(nest.stage), fitted(nest), nest.stage.outputs[0]
     (run, cut), rows, columns = tile_cuts(nest), loops[-2].extent // core.rows, loops[-1].extent
-    steps = prod([loop.extent for loop in loops[:cut] if loop.kind not in BLOCKS + THREADS])
+    runs, steps = _runs_and_steps(schedule, nest)
     points = prod([loop.extent for loop in loops[cut:]]) // (core.threads * core.depth)
-    held = prod([loop.extent for loop in loops[cut:] if not loop.reduces]) // core.threads
-    tiles, rounds = steps / prod([loop.extent for loop in loops[run:cut]]), steps * points / (rows * columns / 2)
+    held = _accumulators(nest)
+    tiles, rounds = (
+        max(1, steps / prod([loop.extent for loop in loops[run:cut]])),
+        steps * points / (rows * columns / 2),
+    )
     # A word of every lane is one pass through shared memory. The four warps of a wgmma share `b`.
     words = [4 * rows * rounds, columns / (16 if core.is_asynchronous else 4) * rounds]
     gathered = sum([own for own, x in zip(words, found[1:], strict=True) if not isinstance(x, Load)])
@@ -188,9 +212,10 @@ def _on_tensor_cores(schedule: Schedule, nest: Nest, core: TensorCore) -> tuple[
     width = note(loops[-1].notes, "write_width", 2) if is_adjacent and output.shape[-1] % 2 == 0 else 1
     writes, share = tiles * held / width, min(1.0, (4 * width if is_adjacent else 8) * output.itemsize / _SECTOR)
     useful, passes = tiles * held * 32 * output.itemsize, 8 if is_adjacent else 4
-    work = Work(None, width, {}, {}, 1, steps, points, held, 1, 1, 0, tiles, arithmetic)
+    useful, outside = (0, 0) if nest.host else (useful, output.nbytes)
+    work = Work(None, width, {}, {}, runs, steps, points, held, 1, 1, 0, tiles, arithmetic)
     requests = writes, sum(words) / 4 + gathered, 0, sum(words) + gathered + writes * passes, useful / share, useful
-    return work, Traffic(*requests, passes, share, output.nbytes, False, False, gathered)
+    return work, Traffic(*requests, passes, share, outside, False, False, gathered)
 
 
 def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, launch: Occupancy) -> Counts:
@@ -206,13 +231,10 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
         if digit.loop in loops[cut:]:
             tile[digit.axis] = tile.get(digit.axis, 1) * digit.extent
             vector = digit.axis if digit.loop.kind is VECTOR else vector
-    bound = BLOCKS + THREADS
-    runs = prod([loop.extent for loop in schedule.loops_around(nest) if loop.kind not in bound])
-    steps = runs * prod([loop.extent for loop in loops[:cut] if loop.kind not in bound])
+    runs, steps = _runs_and_steps(schedule, nest)
     steps *= prod([axis.extent for axis in nest.stage.into.ordered]) if nest.stage.into else 1
     work = prod([loop.extent for loop in loops[cut:]])
-    held = prod([loop.extent for loop in loops[cut:] if not loop.reduces])
-    tiles = steps / prod([loop.extent for loop in loops[run:cut]])
+    held, tiles = _accumulators(nest), max(1, steps / prod([loop.extent for loop in loops[run:cut]]))
 
     together = min(launch.resident, launch.queue)
     # A second pass over a row finds it in L1, if the rows of all the resident blocks fit there.
@@ -235,7 +257,9 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
     across = next((loop.extent for loop in loops if loop.reduces and loop.kind in THREADS), 1)
     spilled = launch.spilled if nest.host is None else 0.0
     spills = 2 * spilled * steps * work / held  # A load and a store at each step of the reduction.
-    arithmetic = steps * work * uses.cost + tiles * held * (uses.late_cost + 3 * log2(across))
+    # A tuple's operation is several instructions, such as an exp.
+    combining = cost_of(stage.reducer.combine) if stage.reducer and stage.values[1:] else 0
+    arithmetic = steps * work * (uses.cost + combining) + tiles * held * (uses.late_cost + 3 * log2(across))
     in_flight = max(1, note(loops[cut - 1].notes, "unroll", 1)) if cut else 1
     if nest.host and launch.pipeline > 1:
         in_flight = max(in_flight, steps // runs)

@@ -13,6 +13,7 @@ from rlsched.ir.stage import Stage
 from rlsched.schedule.rewrites.attention import attention
 from rlsched.schedule.rewrites.col2im import col2im
 from rlsched.schedule.rewrites.draft import Draft
+from rlsched.schedule.rewrites.two_passes import two_passes
 from rlsched.schedule.rewrites.winograd import winograd
 from rlsched.schedule.stages import fresh_name, why_tied, with_stages
 from rlsched.schedule.state import Dataflow, Schedule, plain_nest
@@ -20,7 +21,12 @@ from rlsched.schedule.state import Dataflow, Schedule, plain_nest
 # From a stage to its new value at its own axes, which may read the stages that it adds to the draft. None if it does
 # not apply.
 Algorithm = Callable[..., Expr | None]
-ALGORITHMS: dict[str, Algorithm] = {"winograd": winograd, "col2im": col2im, "attention": attention}
+ALGORITHMS: dict[str, Algorithm] = {
+    "winograd": winograd,
+    "col2im": col2im,
+    "attention": attention,
+    "two_passes": two_passes,
+}
 # The new stages, of which the last has the old one's output; and the flags.
 _Replacement = tuple[tuple[Stage, ...], tuple[Buffer, ...]]
 
@@ -36,7 +42,7 @@ def why_not_rewritten(schedule: Schedule, stage: str) -> str | None:
 
 
 def rewrite(schedule: Schedule, stage: str, algorithm: str | Algorithm, *sizes: int) -> Schedule:
-    """Compute a stage in another way: by "winograd" with its tile's side, "col2im", "attention", or a function.
+    """Compute a stage in another way: by one of `ALGORITHMS`, or by a function. "winograd" takes its tile's side.
 
     The stage becomes elementwise, and new stages before it, named `<stage>_<part>`, do the work. Producers that nothing
     reads any more are removed. A function's stages go into the trace as data, so a replay does not need it.

@@ -31,6 +31,15 @@ class Attention(NamedTuple):
     score: Load
     visible: Expr
 
+    def logit_of(self, score: Expr) -> Expr:
+        """Of a visible key. Each reduction leaves the hidden ones out, so the logit need not mark them."""
+        visible = self.visible
+        shown = {} if visible is TRUE else {visible: TRUE, call("le", *visible.fields[1][::-1]): FALSE}
+        return _replaced(self.logit, {self.score: score, **shown})
+
+    def weight_of(self, power: Expr, peak: Expr, total: Expr) -> Expr:
+        return _replaced(_replaced(self.weight, {self.power: power}), {self.total: total, self.peak: peak})
+
 
 @functools.lru_cache(maxsize=1024)
 def attention_of(flow: Dataflow, stage: Stage) -> Attention | None:
@@ -59,7 +68,8 @@ def attention_of(flow: Dataflow, stage: Stage) -> Attention | None:
                     queries = [axis for axis in stage.axes if axis in logit.vars - value.vars]
                     if terms("max", peak).get(logit) is peak and len(scores) == 1 and queries:
                         parts = weight, value, power, total, peak, logit, scores[0]
-                        return Attention(queries[-1], key, *parts, _visible(stage, logit))
+                        query = max(reversed(queries), key=lambda axis: axis.extent)  # Others count grouped heads.
+                        return Attention(query, key, *parts, _visible(stage, logit))
     return None
 
 
@@ -92,15 +102,13 @@ def attention(stage: Stage, draft: Draft) -> Expr | None:
     rows = [axis for axis in stage.axes if axis in found.weight.vars]
     depth = [Var(f"depth{n}", axis.extent, axis.limit) for n, axis in enumerate(product.reduce_axes)]
     score = draft.reduce("sum", [*rows, key], depth, draft.definition(found.score, depth), "products")
-    # Each reduction leaves the hidden keys out, so the logit need not mark them.
-    shown = {} if visible is TRUE else {visible: TRUE, call("le", *visible.fields[1][::-1]): FALSE}
-    logit = draft.compute([*rows, key], _replaced(found.logit, {found.score: score, **shown}), "scores")
+    logit = draft.compute([*rows, key], found.logit_of(score), "scores")
     peak = draft.reduce("max", rows, [key], select(visible, logit, _HIDDEN), "peak")
     # The minimum changes no power that is used, and lets a code generator leave out the handling of overflow.
     power = draft.compute([*rows, key], call("exp", call("min", logit - peak, 0.0)), "powers")
     total = draft.reduce("sum", rows, [key], select(visible, power, 0.0), "total")
 
-    weight = _replaced(_replaced(found.weight, {found.power: power}), {found.total: total, found.peak: peak})
+    weight = found.weight_of(power, peak, total)
     if not (is_deferred := _is_proportional(weight, power, key)):
         power = draft.compute([*rows, key], narrowest(weight), "weights")
     term = select(visible, cast(power, "float32") * found.value, 0.0)

@@ -8,7 +8,7 @@ from rlsched.ir.dtypes import wide
 from rlsched.ir.expr import TRUE, Expr, Load, Symbol, Var, cast
 from rlsched.ir.rewrite import rewrite_loads, substitute, zero_unless
 from rlsched.ir.sizes import length_of
-from rlsched.ir.stage import REDUCERS, Stage, make_axes
+from rlsched.ir.stage import REDUCERS, Reducer, Stage, make_axes
 from rlsched.schedule.stages import fresh_name
 from rlsched.schedule.state import Dataflow
 
@@ -25,24 +25,29 @@ class Draft:
 
     def compute(self, axes: Sequence[Var], value: Expr, name: str = "") -> Load:
         """Add a stage with a dimension for each of `axes`, and return its element at them."""
-        return self._add(axes, (), None, value, name)
+        return self.reduce_tuple(None, axes, (), [value], name)[0]
 
     def reduce(self, reducer: str, axes: Sequence[Var], over: Sequence[Var], value: Expr, name: str = "") -> Load:
         """As `compute`, of the "sum", "prod", "max" or "min" of `value` along the axes `over`."""
         if reducer not in (known := ("sum", "prod", "max", "min")):
             raise ScheduleError(f"unknown reducer {reducer!r}; {suggest(str(reducer), known)}")
-        return self._add(axes, over or [Var("unit", 1)], reducer, cast(value, wide(value.dtype)), name)
+        value = cast(value, wide(value.dtype))
+        return self.reduce_tuple(REDUCERS[reducer](value.dtype), axes, over or [Var("unit", 1)], [value], name)[0]
 
-    def _add(self, axes: Sequence[Var], over: Sequence[Var], reducer: str | None, value: Expr, name: str) -> Load:
-        if strays := sorted(own.name for own in value.vars.difference(axes, over) if not isinstance(own, Symbol)):
+    def reduce_tuple(
+        self, reducer: Reducer | None, axes: Sequence[Var], over: Sequence[Var], values: Sequence[Expr], name: str
+    ) -> list[Load]:
+        """Add a stage with an output for each value. Only a built-in rewrite may have several."""
+        used = frozenset().union(*(value.vars for value in values))
+        if strays := sorted(own.name for own in used.difference(axes, over) if not isinstance(own, Symbol)):
             raise ScheduleError(f"a new stage's value uses the axis {strays[0]}; list it among the stage's axes")
         shape = [length_of(axis) for axis in axes]
         spatial, inner = make_axes(shape), make_axes([length_of(axis) for axis in over], reduces=True)
-        value = substitute(value, dict(zip([*axes, *over], spatial + inner, strict=True)))
+        values = tuple(substitute(own, dict(zip([*axes, *over], spatial + inner, strict=True))) for own in values)
         label = fresh_name(self.flow, f"{self._replaced.name}_{name or len(self.stages)}")
-        output, combine = Buffer.dense(label, shape, value.dtype), REDUCERS[reducer](value.dtype) if reducer else None
-        self.stages.append(Stage((output,), spatial, (value,), inner, combine, None))
-        return output[list(axes)]
+        outputs = tuple(Buffer.dense(f"{label}_{n}" if n else label, shape, own.dtype) for n, own in enumerate(values))
+        self.stages.append(Stage(outputs, spatial, values, inner, reducer, None))
+        return [output[list(axes)] for output in outputs]
 
     def producer(self, load: Load) -> Stage | None:
         """The stage that makes a tensor, unless that is an input or a stage of several values."""

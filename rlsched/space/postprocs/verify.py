@@ -8,7 +8,7 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.intrinsics import covered, matched
 from rlsched.schedule.placement import check_swizzle
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
-from rlsched.schedule.tensor_cores import descriptors_of, fitted, overlapped_loop
+from rlsched.schedule.tensor_cores import check_diagonal, descriptors_of, fitted, overlapped_loop
 from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, threads_of, tile_cuts, why_not_resumed
 from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
@@ -52,6 +52,7 @@ def _check_tensor_core(schedule: Schedule, nest: Nest, core: TensorCore, target:
     if not (isinstance(target, CudaTarget) and core.runs_on(target)):
         raise ScheduleError(f"{nest.stage.name} uses {core.name}, which {target} lacks; leave out tensorize")
     fitted(nest)
+    check_diagonal(schedule, nest)
     held = math.prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces]) // core.threads
     limit = target.max_registers
     if core.is_asynchronous:  # Its operands cannot be spilled, so the compiler would fail.

@@ -8,6 +8,7 @@ from rlsched.space.decisions import Chooser, Phase, Rule, Then, check_custom
 from rlsched.space.rules.cpu_marking import mark_for_cpu
 from rlsched.space.rules.cpu_placement import choose_location
 from rlsched.space.rules.cpu_tiling import tile_for_cpu
+from rlsched.space.rules.cuda_attention import attend_in_two_passes
 from rlsched.space.rules.cuda_binding import bind_points
 from rlsched.space.rules.cuda_cross_thread import CrossThreadReduction
 from rlsched.space.rules.cuda_staging import inline_into_readers, tile_transposition
@@ -33,7 +34,8 @@ def sweeps(target: Target, custom: Sequence[Rule] = (), may_fail: bool = True) -
     custom = [rule for rule in custom if not isinstance(rule, Rewrite)]
     # A user's rule is written for the workload's own stages, which a built-in rewrite would take away.
     if not custom:
-        rewrites += [choose_col2im, *([block_attention, *[choose_winograd] * may_fail] if target.kind == "cpu" else [])]
+        on_cpu = [block_attention, *[choose_winograd] * may_fail]
+        rewrites += [choose_col2im, *(on_cpu if target.kind == "cpu" else [attend_in_two_passes])]
     is_replaced = any(isinstance(rule, CrossThreadReduction) for rule in custom)
 
     def schedule_stage(schedule: Schedule, stage: str, choose: Chooser) -> Schedule | Then:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from math import log2
 
-from rlsched.ir.buffer import Buffer
+from rlsched.ir.buffer import SHARED, Buffer
 from rlsched.ir.dtypes import is_narrow
 from rlsched.ir.expr import LARGE_INDEX, Load
 from rlsched.ir.ranges import stage_at
@@ -35,6 +35,8 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     consumers = schedule.flow.consumers[stage]
     if own.cases or any(own.cost + pattern(consumer).cost > _LARGEST for consumer in consumers):
         return schedule
+    if any(schedule.nests[consumer.name].scope == SHARED for consumer in consumers):
+        return schedule  # Their vectors have been sized, which `inline_into_readers` allows for.
     value = producer.values[0]
     masked = any(read.is_masked for read in own.reads)
     if not own.reads or (isinstance(value, Load) and not masked and not value.looks_up):

@@ -145,7 +145,7 @@ def _in_blocks(schedule: Schedule, stage: str, query: Var, block: int, target: C
     columns = {*schedule.nests[stage].stage.axes} - schedule.nests[sums].stage.loads[0].vars
     rows = [dim for dim, axis in enumerate(schedule.nests[sums].stage.axes) if axis not in columns and axis.extent > 1]
     query_dim = schedule.nests[sums].stage.axes.index(query)
-    schedule, stage = _with_epilogue(schedule, stage)
+    schedule, stage = with_epilogue(schedule, stage)
     host = schedule.nests[stage].stage
     indices = next(load.indices for load in host.loads if load.buffer.name == sums)
     outer, axis = [_name(indices[dim]) for dim in rows if dim != query_dim], _name(indices[query_dim])
@@ -164,7 +164,7 @@ def _name(index: Expr) -> str:
     return index.name
 
 
-def _with_epilogue(schedule: Schedule, stage: str) -> tuple[Schedule, str]:
+def with_epilogue(schedule: Schedule, stage: str) -> tuple[Schedule, str]:
     """Merge the elementwise stages that follow, as none can be merged into a stage that has others inside it."""
     while len(consumers := schedule.flow.consumers[stage]) == 1:
         nest, own = schedule.nests[consumers[0].name], schedule.nests[stage].stage

@@ -55,6 +55,7 @@ _SIZES = {
     "C": (3, 8, 16, 24, 32, 40, 64, 72),
     "R": (16, 32, 48, 61, 64, 72, 128, 200, 256, 384),
     "F": ("bfloat16", "float16", "tfloat32"),
+    "P": ("bfloat16", "float16"),
     "N": ("bfloat16", "float16", "tfloat32", "int8"),
     "A": ("none", "relu", "gelu", "silu", "sigmoid", "tanh"),
 }
@@ -93,6 +94,7 @@ PRODUCT_FORMS = {
     "linear": "m=M,n=W,k=R,bias=B,activation=A,dtype=F",
     "quantized_linear": "m=M,n=W,k=128,bits=Q,group=G,dynamic=B,bias=B,dtype=bfloat16",
     "attention": "b=T,seq=W,dim=C,causal=B,dtype=F",
+    "attention of other keys": "b=T,seq=W,keys=W,dim=W,causal=B,dtype=P",
     "conv1d": "n=T,w=M,ci=C,co=C,kernel=T,stride=D,padding=D,dilation=D,channels_last=B,dtype=N",
     "conv2d": "n=T,h=H,w=H,ci=C,co=C,kernel=T,stride=D,padding=B,bias=B,residual=B,channels_last=B,dtype=F",
     "conv3d": "n=1,d=3,h=H,w=H,ci=32,co=16,kernel=T,padding=B,groups=D,channels_last=B,dtype=F",
@@ -189,7 +191,11 @@ def random_workload(family, draw):
         m, n = draw.choice(_SIZES["W"]), draw.choice(_SIZES["R"])
         return f"{family} {m}x{n}", PRODUCT_GRAPHS[name](GeneratedGraph(), m, n)
     if family in PRODUCTS:
-        spec = name + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in PRODUCT_FORMS[name])
+        spec = (
+            name.split()[0]
+            + ":"
+            + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in PRODUCT_FORMS[name])
+        )
         spec = with_ranges(spec, draw) if draw.random() < 0.3 else spec
         return spec, parse_spec(spec)
     if family in GRAPHS:
@@ -207,6 +213,8 @@ def random_candidate(space, draw, keeps_tensor_cores=False):
     while position < len(candidate.decisions):
         _, topic, _, options, _ = candidate.decisions[position]
         is_forced = keeps_tensor_cores and topic is Topic.INSTRUCTION
+        if keeps_tensor_cores and topic is Topic.REWRITE and draw.random() < 0.7:
+            options = options[-1:]
         varied = [space.vary(candidate, position, value, False) for value in options[is_forced:]]
         if is_forced or draw.random() < boldness:
             candidate = draw.choice([other for other in varied if not other.reason])

@@ -2,8 +2,11 @@
 
 import itertools
 
+from rlsched.ir.expr import const
+from rlsched.ir.rewrite import substitute
 from rlsched.ir.workload import Graph
-from rlsched.schedule import Schedule, bind, cache_read, compute_at, reorder, split, vectorize
+from rlsched.lower import walk
+from rlsched.schedule import Schedule, bind, cache_read, compute_at, reorder, split, tensorize, unroll, vectorize
 from rlsched.space import Space
 from rlsched.targets.tensor_cores import TENSOR_CORES
 from rlsched.workloads.specs import parse_spec
@@ -33,6 +36,31 @@ def tensor_core_cases(dtype, target):
             choices = {"instruction": family, "warp_rows": rows, "warp_columns": columns, "chunk_k": steps * depth}
             choices |= {"pipeline": 3, "overlap": min(overlap, 1) if dtype == "tfloat32" else overlap}
             yield f"batch_matmul:b=1,m=72,n=136,k={12 * depth + 16}{transposed},dtype={dtype}", choices
+
+
+def on_tensor_cores(schedule, stage, core, rows=16, columns=8, depth=16):
+    """One warp for each tile, with operands straight from global memory."""
+    for loop, size in (("i", rows), ("j", columns), ("k", depth)):
+        schedule = split(schedule, stage, loop, (None, size))
+    schedule = reorder(schedule, stage, ["i.0", "j.0", "k.0", "k.1", "i.1", "j.1"])
+    schedule = vectorize(unroll(unroll(schedule, stage, "k.1"), stage, "i.1"), stage, "j.1")
+    return tensorize(schedule, stage, core)
+
+
+def assert_no_bank_conflict(program):
+    """The eight rows of each ldmatrix must lie in distinct banks."""
+    rows = [
+        own.places[1] for body in program.kernels for own in walk(body) if getattr(own, "helper", "") == "load_matrices"
+    ]
+    assert rows
+    for load in rows:
+        row = dict(program.swizzled).get(load.buffer.name, 16)
+        for first in range(0, 32, 8):
+            values = [
+                {var: const(first + n if var.name == "warp.lane" else var.hi) for var in load.vars} for n in range(8)
+            ]
+            places = [substitute(load.indices[0], own).lo * load.buffer.itemsize for own in values]
+            assert len({(place ^ (place >> 3 & (row - 16))) // 16 % 8 for place in places}) == 8
 
 
 def copy(*shape):

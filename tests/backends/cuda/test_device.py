@@ -53,6 +53,9 @@ SPECS = [
     "linear:m=130,n=96,k=200,dtype=tfloat32",
     "conv2d:n=2,h=14,w=14,ci=40,co=48,kernel=3,padding=1,dtype=bfloat16",
     "quantized_linear:m=24,n=136,k=256,bits=4,group=32,dtype=bfloat16",
+    "quantized_linear:m=24,n=136,k=256,bits=4,group=32,dynamic=1,dtype=bfloat16",
+    "attention:b=3,seq=200,dim=40,causal=1,dtype=bfloat16",
+    "conv_transpose2d:n=2,h=9,w=7,ci=32,co=24,kernel=3,stride=2,padding=1,dtype=float16",
 ]
 
 

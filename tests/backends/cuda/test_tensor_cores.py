@@ -18,11 +18,7 @@ from rlsched.schedule import (
     bind,
     reorder,
     reverse_inline,
-    split,
     swizzle,
-    tensorize,
-    unroll,
-    vectorize,
 )
 from rlsched.space import Space
 from rlsched.space.postprocs import postprocess
@@ -32,7 +28,7 @@ from rlsched.workloads.suites import RACE
 from tests.backends.cuda.compiled import compile_checked, needs_nvrtc
 from tests.backends.cuda.emulator import SM_90, EmulationError, check, check_artifact, emulate
 from tests.backends.cuda.fuzz import PRODUCTS, run_case
-from tests.backends.cuda.schedules import guided, tensor_core_cases
+from tests.backends.cuda.schedules import assert_no_bank_conflict, guided, on_tensor_cores, tensor_core_cases
 
 SM_80 = resolve("cuda:sm_80")
 NARROW = "matmul:m=128,n=128,k=128,dtype=bfloat16"
@@ -41,14 +37,9 @@ OVERLAPPED = {"instruction": "wgmma", "warp_rows": 64, "warp_columns": 32, "chun
 
 
 def by_hand(spec, core, rows=16, columns=8, depth=16):
-    """One warp for each tile, with operands straight from global memory."""
     schedule = Schedule.of(parse_spec(spec))
     schedule = reverse_inline(schedule, "out0", "t0") if "t0" in schedule.nests else schedule
-    for loop, size in (("i", rows), ("j", columns), ("k", depth)):
-        schedule = split(schedule, "out0", loop, (None, size))
-    schedule = reorder(schedule, "out0", ["i.0", "j.0", "k.0", "k.1", "i.1", "j.1"])
-    schedule = vectorize(unroll(unroll(schedule, "out0", "k.1"), "out0", "i.1"), "out0", "j.1")
-    return tensorize(schedule, "out0", core)
+    return on_tensor_cores(schedule, "out0", core, rows, columns, depth)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "tfloat32", "int8"])
@@ -172,16 +163,19 @@ def test_the_rules_defaults_use_them_and_neither_spill_nor_serialise(name, arch)
 
 @pytest.mark.parametrize("name", ["matmul_large", "linear_gelu", "scores", "conv_relu", "conv_residual"])
 def test_the_eight_rows_of_each_ldmatrix_lie_in_distinct_banks(name):
-    program = lower(first_choice(name, "sm_80"), SM_80)
-    rows = [
-        own.places[1] for body in program.kernels for own in walk(body) if getattr(own, "helper", "") == "load_matrices"
-    ]
-    assert rows
-    for load in rows:
-        row = dict(program.swizzled).get(load.buffer.name, 16)
-        for first in range(0, 32, 8):
-            values = [
-                {var: const(first + n if var.name == "warp.lane" else var.hi) for var in load.vars} for n in range(8)
-            ]
-            places = [substitute(load.indices[0], own).lo * load.buffer.itemsize for own in values]
-            assert len({(place ^ (place >> 3 & (row - 16))) // 16 % 8 for place in places}) == 8
+    assert_no_bank_conflict(lower(first_choice(name, "sm_80"), SM_80))
+
+
+@pytest.mark.parametrize("group", [32, 64])
+def test_int8_activations_by_int4_weights_use_the_integer_instruction(group):
+    spec = f"quantized_linear:m=24,n=40,k=128,bits=4,group={group},dynamic=1,dtype=bfloat16"
+    schedule = Space(parse_spec(spec), SM_80).default.schedule
+    assert [nest.tensor_core.depth for nest in schedule.nests.values() if nest.tensor_core] == [32]
+    check(schedule, target=SM_80)
+
+
+def test_col2im_feeds_them_no_zeros():
+    spec = "conv_transpose2d:n=1,h=5,w=6,ci=32,co=16,kernel=3,stride=2,padding=1,output_padding=1,dtype=float16"
+    schedule = Space(parse_spec(spec), SM_80).default.schedule
+    assert [nest.stage.points for nest in schedule.nests.values() if nest.tensor_core] == [5 * 6 * 32 * 16 * 9]
+    check(schedule, target=SM_80)
