@@ -4,14 +4,18 @@ import dataclasses
 import random
 
 import pytest
+import torch
 
 from rlsched import backends
+from rlsched.cost.analysis import Analysis
 from rlsched.schedule import Schedule
 from rlsched.space import Space
 from rlsched.space.rules.cpu_marking import job_counts
 from rlsched.targets import resolve
 from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import suite, unseen
+from rlsched.workloads.tracing import trace
+from tests.backends.cpu.harness import HOST, check
 
 TARGET = dataclasses.replace(resolve("cpu:avx2"), threads=4)
 CONVOLUTION = "conv2d:n=1,h=28,w=28,ci=32,co=64,kernel=3,padding=1"
@@ -68,3 +72,15 @@ def test_a_prefetch_reaches_the_generated_code():
     space = space_of("matmul:m=256,n=256,k=256")
     without, near = (backends.build(space.complete({"out0.prefetch": n}).schedule, TARGET).source for n in (0, 4))
     assert near.count("call void @llvm.prefetch") > without.count("call void @llvm.prefetch")
+
+
+@pytest.mark.parametrize("filters", [17, 40, 96])
+def test_a_grouped_filter_is_packed_so_that_its_lanes_are_adjacent(filters):
+    x, w = torch.randn(1, 15, 9), torch.randn(3 * filters, 5, 2)
+    workload = trace(lambda x, w: torch.conv1d(x, w, groups=3), (x, w), constants=(1,)).workload
+    space, work = Space(workload, HOST), next(stage for stage in workload.stages if stage.reducer)
+    choices = {f"{work.name}.vector_axis": work.axes[2].name, f"{work.name}.vector_width": 2 * HOST.lanes}
+    schedule = space.complete(choices).schedule
+    (counts,) = (own for own in Analysis(schedule, HOST).counts if own.nest.stage.reducer)
+    assert schedule.folded() and counts.tile.vector == work.axes[2].name and not counts.tile.strided
+    check(schedule, instrumented=True)

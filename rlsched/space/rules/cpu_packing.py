@@ -61,6 +61,8 @@ class Packer(NamedTuple):
             if (source := schedule.nests.get(read.buffer.name)) and source.host:
                 continue
             fixed = read.buffer.name in plan.constants
+            if fixed and read.rate == 1 and (dim := self._grouped_dim(read)) is not None:
+                read = read._replace(dims=(*read.dims[:dim], ((plan.vector, 1),), *read.dims[dim + 1 :]))
             in_lanes = any(read.plain_axis(dim) == plan.vector for dim in range(len(read.dims)))
             repeated = any(axis not in read.strides for axis in uses.reused)
             if read.rate < 1:  # It is a small part of what is read, and never worth a decision.
@@ -70,6 +72,14 @@ class Packer(NamedTuple):
                 schedule = self._pack(schedule, read, fixed, in_lanes, choose)
                 return Then(schedule, Packer(*self[:4], number + 1).pack_next)
         return schedule
+
+    def _grouped_dim(self, read: Access) -> int | None:
+        """The dimension that runs through groups and in each through the lanes' axis, as a grouped filter's does."""
+        plan = self.plan
+        for dim, terms in enumerate(read.dims if not plan.use else ()):
+            if len(terms) == 2 and terms[1] == (plan.vector, 1) and terms[0][1] == plan.sizes[plan.vector]:
+                return dim if terms[0][0] not in plan.registers else None
+        return None
 
     def _expand(self, schedule: Schedule, read: Access, choose: Chooser) -> Schedule:
         """Place the stage that expands a weight, and pack what that reads in the same order."""
@@ -145,8 +155,11 @@ class Packer(NamedTuple):
         # The tile goes through an intrinsic's operands, and each of those has a layout of its own.
         units = {axis: size for axis, size in plan.use.extents.items() if axis in dict(digits)} if plan.use else {}
         inner = [(axis, units.get(axis, 1)) for axis, size in plan.registers.items() if size > units.get(axis, 0)]
+        own = next((other for other in pattern(plan.stage).reads if other.buffer is read.buffer), read)
+        if (is_grouped := own.dims != read.dims) and plan.sizes[plan.vector] % tile[plan.vector]:
+            tile[plan.vector] = plan.sizes[plan.vector]  # A narrower panel would straddle two groups.
         packing = tile_packing(read, schedule.nests[self.work], tile, inner + digits)
-        if like is None and self._is_read_once(read):
+        if like is None and not is_grouped and self._is_read_once(read):
             packing = self._in_streams(read, packing, inner)
         tiled, steps = tiled_copy(schedule.workload, schedule.nests[copy], packing, plan.target, transposes)
         return schedule.but(nests={**schedule.nests, copy: tiled}, trace=schedule.trace + steps)
