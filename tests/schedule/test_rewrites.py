@@ -228,6 +228,15 @@ def test_blocked_attention_agrees_with_the_whole(name):
         check(candidate.schedule, inputs=arrays, instrumented=True)
 
 
+def test_keys_in_the_queries_tensor_are_packed_by_one_copy():
+    workload = traced(
+        lambda x: F.scaled_dot_product_attention(*x.transpose(1, 2).chunk(3, 1)), torch.randn(2, 40, 6, 16)
+    )
+    schedule = Space(workload, HOST).default.schedule
+    assert [bool(nest.packing) for nest in schedule.roots()] == [True, False]
+    check(schedule, instrumented=True)
+
+
 def test_attention_whose_weights_are_also_returned_is_left_whole():
     def both(q, k):
         return (weights := (q @ k.mT).softmax(-1)) @ k, weights

@@ -101,7 +101,7 @@ def attention(stage: Stage, draft: Draft) -> Expr | None:
     assert product is not None
     rows = [axis for axis in stage.axes if axis in found.weight.vars]
     depth = [Var(f"depth{n}", axis.extent, axis.limit) for n, axis in enumerate(product.reduce_axes)]
-    score = draft.reduce("sum", [*rows, key], depth, draft.definition(found.score, depth), "products")
+    score = draft.reduce("sum", [*rows, key], depth, _with_keys_apart(draft, found, depth), "products")
     logit = draft.compute([*rows, key], found.logit_of(score), "scores")
     peak = draft.reduce("max", rows, [key], select(visible, logit, _HIDDEN), "peak")
     # The minimum changes no power that is used, and lets a code generator leave out the handling of overflow.
@@ -114,6 +114,16 @@ def attention(stage: Stage, draft: Draft) -> Expr | None:
     term = select(visible, cast(power, "float32") * found.value, 0.0)
     result = draft.reduce("sum", stage.axes, [key], term, "sums")
     return _replaced(weight, {power: result}) if is_deferred else result
+
+
+def _with_keys_apart(draft: Draft, found: Attention, depth: list[Var]) -> Expr:
+    """The scores' term. Keys that lie in the queries' tensor get a stage of their own, or they could not be packed."""
+    term = draft.definition(found.score, depth)
+    match sorted(loads([term]), key=lambda own: found.key in own.vars):
+        case [queries, keys] if queries.buffer is keys.buffer and not keys.looks_up:
+            axes = [own for own in (*draft.replaced.axes, found.key, *depth) if own in keys.vars]
+            return _replaced(term, {keys: draft.compute(axes, keys, "keys")})
+    return term
 
 
 def _is_proportional(weight: Expr, power: Expr, key: Var) -> bool:

@@ -19,7 +19,7 @@ class Draft:
     """The stages that are to replace one. `flags` are those whose result, if it is not zero, says that they failed."""
 
     def __init__(self, flow: Dataflow, replaced: Stage) -> None:
-        self.flow, self._replaced = flow, replaced
+        self.flow, self.replaced = flow, replaced
         self.stages: list[Stage] = []
         self.flags: list[Buffer] = []
 
@@ -44,7 +44,7 @@ class Draft:
         shape = [length_of(axis) for axis in axes]
         spatial, inner = make_axes(shape), make_axes([length_of(axis) for axis in over], reduces=True)
         values = tuple(substitute(own, dict(zip([*axes, *over], spatial + inner, strict=True))) for own in values)
-        label = fresh_name(self.flow, f"{self._replaced.name}_{name or len(self.stages)}")
+        label = fresh_name(self.flow, f"{self.replaced.name}_{name or len(self.stages)}")
         outputs = tuple(Buffer.dense(f"{label}_{n}" if n else label, shape, own.dtype) for n, own in enumerate(values))
         self.stages.append(Stage(outputs, spatial, values, inner, reducer, None))
         return [output[list(axes)] for output in outputs]

@@ -110,11 +110,12 @@ class Packer(NamedTuple):
         return wide(dtype) if operand is None else operand.dtype if holds(operand.dtype, dtype) else dtype
 
     def _cached(self, schedule: Schedule, read: Access, reader: str = "") -> tuple[Schedule, str]:
-        """With the copy's name. A folded stage that only the copy reads is merged with it, so that one is kept."""
+        """With the copy's name. A folded stage or a plain copy that only it reads is merged with it."""
         name, dtype = read.buffer.name, self._dtype(read)
         copy = copy_name(schedule, name)
         schedule = cache_read(schedule, reader or self.work, name, (), dtype if dtype != read.buffer.dtype else None)
-        is_alone = name in schedule.constant_stages() and len(schedule.flow.consumers[name]) == 1
+        is_copy = name in schedule.rewritten.stages and isinstance(schedule.nests[name].stage.values[0], Load)
+        is_alone = (is_copy or name in schedule.constant_stages()) and len(schedule.flow.consumers[name]) == 1
         if is_alone and schedule.nests[name].stage.loads and not why_not_inline(schedule, schedule.nests[name]):
             schedule = inline(schedule, name)
         return schedule, copy

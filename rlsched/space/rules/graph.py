@@ -38,6 +38,8 @@ def inline_elementwise(schedule: Schedule, stage: str, choose: Chooser) -> Sched
     if any(schedule.nests[consumer.name].scope == SHARED for consumer in consumers):
         return schedule  # Their vectors have been sized, which `inline_into_readers` allows for.
     value = producer.values[0]
+    if stage in schedule.rewritten.stages and isinstance(value, Load) and value.buffer in consumers[0].inputs:
+        return schedule  # It sets one operand of a product apart from the other, so that each can be packed.
     masked = any(read.is_masked for read in own.reads)
     if not own.reads or (isinstance(value, Load) and not masked and not value.looks_up):
         return _inlined_if_small(schedule, stage)

@@ -1,6 +1,7 @@
 """The first rules, which choose the algorithm of a stage: Winograd's, col2im, blocked attention, or a user's."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ def block_attention(schedule: Schedule, stage: str, choose: Chooser) -> Schedule
 def _in_blocks(schedule: Schedule, stage: str, query: Var, block: int, target: CpuTarget) -> Schedule:
     """Compute the rewrite's stages inside the last one's loop over blocks. Later rules tile each of them."""
     names = [name for name in schedule.nests if name in schedule.rewritten.stages and name.startswith(f"{stage}_")]
-    products, scores, *others = names
+    products, scores, *others = itertools.dropwhile(lambda name: not schedule.nests[name].stage.reducer, names)
     schedule, sums = reverse_inline(schedule, scores, products), others[-1]
     columns = {*schedule.nests[stage].stage.axes} - schedule.nests[sums].stage.loads[0].vars
     rows = [dim for dim, axis in enumerate(schedule.nests[sums].stage.axes) if axis not in columns and axis.extent > 1]
