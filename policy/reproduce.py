@@ -17,11 +17,13 @@ from rlsched.agents.models.inference import shipped_weights
 from rlsched.agents.training.dataset import shipped_records, unpack
 from rlsched.agents.training.runs import Run, open_for
 from rlsched.agents.training.settings import Settings
+from rlsched.ir.workload import Workload
+from rlsched.measure.records import Record
 from rlsched.targets import CpuTarget
 from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import larger
 
-SETTINGS = Settings(updates=600, fit_steps=16)
+SETTINGS = Settings(updates=800, fit_steps=16)
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
 # The CPU's policy also practises against the cost model on larger workloads, and on machines that nobody has timed.
 LARGER = 160
@@ -39,7 +41,10 @@ DESCRIBED = [
 
 
 def gather(kind: str, out: Path, others: list[Path], without: list[str]) -> None:
-    """A new run with every record, and no weights."""
+    """A new run with the records, and no weights.
+
+    A machine's speed differs from run to run, so a workload's timings on it all come from the run that has the most.
+    """
     with tempfile.TemporaryDirectory() as folder:
         sources = [unpack(kind, Path(folder))] if shipped_records(kind).exists() else []
         if not (sources := sources + [open_for(other, kind) for other in others]):
@@ -51,10 +56,14 @@ def gather(kind: str, out: Path, others: list[Path], without: list[str]) -> None
         workloads = [own for own in dict.fromkeys(workloads) if own.name.partition(":")[0] not in dropped]
         targets, former = (DESCRIBED, timed) if kind == "cpu" else (timed, [])
         run = Run(out, list(targets), former, workloads, [], from_random=True, settings=SETTINGS)
-        with contextlib.closing(run.records()) as records:
-            for source in sources:
-                with contextlib.closing(source.records()) as theirs:
-                    records.merge(theirs)
+        found: dict[tuple[Workload, str], list[Record]] = {}
+        for source in sources:
+            with contextlib.closing(source.records()) as theirs:
+                for key in theirs.contents():
+                    found[key] = max(found.get(key, []), theirs.find(*key), key=len)
+    with contextlib.closing(run.records()) as records:
+        for (workload, setting), own in found.items():
+            records.add_all(workload, setting, own)
     run.save()
 
 
