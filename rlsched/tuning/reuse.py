@@ -60,7 +60,10 @@ def is_likely_faster(best: Record, first: Schedule, strategy: Strategy, session:
     with contextlib.suppress(Error):
         schedules = [*(replay(session.workload, record.trace) for record in others), first]
         analyses = [Analysis(schedule, session.target) for schedule in schedules]
-        estimate = Correction(guide, analyses, np.log([record.latency or 1 for record in others]).tolist()).mean[-1]
+        measured, (predicted, _) = np.log([record.latency or 1 for record in others]), guide.predict(analyses)
+        # A correction fitted to a few poor kernels can go far astray on a good one, so a plain offset counts too.
+        offset = np.median(measured - predicted[:-1])
+        estimate = min(Correction(guide, analyses, measured.tolist()).mean[-1], predicted[-1] + offset)
         # In doubt the first choice wins, unless the stored trials may be this very strategy's.
         uncertainty = -guide.error if session.found_by(best) == UNKNOWN_FINDER else guide.error
         return bool(math.log(best.latency or 1) + uncertainty < estimate)
