@@ -102,6 +102,12 @@ def threads_of(nest: Nest) -> dict[Kind, int]:
     return {Kind.THREAD_X: nest.tensor_core.threads, **bound} if nest.tensor_core else bound
 
 
+def accumulators_of(nest: Nest) -> int:
+    """The results of a tile that one GPU thread holds."""
+    held = math.prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces])
+    return held // (nest.tensor_core.threads if nest.tensor_core else 1)
+
+
 def pipeline_of(schedule: Schedule, loop: Loop) -> int:
     """A loop's "pipeline" note if its attached stages can be fetched ahead, and else 0.
 

@@ -12,7 +12,7 @@ from rlsched.schedule import Schedule
 from rlsched.schedule.access import cost_of, pattern
 from rlsched.schedule.state import BLOCKS, THREADS, VECTOR, Nest, note
 from rlsched.schedule.tensor_cores import fitted
-from rlsched.schedule.tile import pipeline_of, tile_cuts
+from rlsched.schedule.tile import accumulators_of, pipeline_of, tile_cuts
 from rlsched.schedule.triangles import diagonal_test, share_passing
 from rlsched.space.postprocs.cuda_usage import usage_of
 from rlsched.targets import CudaTarget
@@ -96,12 +96,6 @@ class Counts(NamedTuple):
         return self.launch.queue * -(-self.launch.threads // self.target.warp) * self.work.steps * self.work.points
 
 
-def _accumulators(nest: Nest) -> int:
-    """Of one thread."""
-    held = prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces])
-    return held // (nest.tensor_core.threads if nest.tensor_core else 1)
-
-
 def _runs_and_steps(schedule: Schedule, nest: Nest) -> tuple[int, int]:
     """How often a thread runs the nest, and updates its tile. A reduction that stops at a diagonal does so less."""
     root, bound = [nest, *(host for host, _ in schedule.hosts(nest))][-1], BLOCKS + THREADS
@@ -117,7 +111,7 @@ def _runs_and_steps(schedule: Schedule, nest: Nest) -> tuple[int, int]:
 def occupancy(schedule: Schedule, root: Nest, target: CudaTarget) -> Occupancy:
     shape = usage_of(schedule, root)
     threads, blocks = prod(shape.block), prod(shape.grid)
-    held = sum([_accumulators(nest) for nest in schedule.family(root) if nest is root or nest.tensor_core])
+    held = sum([accumulators_of(nest) for nest in schedule.family(root) if nest is root or nest.tensor_core])
     fetching = max(
         reversed(root.loops),
         key=lambda loop: bool(loop.attached) + any(own.tensor_core is None for own in schedule.attached(loop)),
@@ -196,7 +190,7 @@ def _on_tensor_cores(schedule: Schedule, nest: Nest, core: TensorCore) -> tuple[
     (run, cut), rows, columns = tile_cuts(nest), loops[-2].extent // core.rows, loops[-1].extent
     runs, steps = _runs_and_steps(schedule, nest)
     points = prod([loop.extent for loop in loops[cut:]]) // (core.threads * core.depth)
-    held = _accumulators(nest)
+    held = accumulators_of(nest)
     tiles, rounds = (
         max(1, steps / prod([loop.extent for loop in loops[run:cut]])),
         steps * points / (rows * columns / 2),
@@ -234,7 +228,7 @@ def count(schedule: Schedule, nest: Nest, target: CudaTarget, data_bytes: int, l
     runs, steps = _runs_and_steps(schedule, nest)
     steps *= prod([axis.extent for axis in nest.stage.into.ordered]) if nest.stage.into else 1
     work = prod([loop.extent for loop in loops[cut:]])
-    held, tiles = _accumulators(nest), max(1, steps / prod([loop.extent for loop in loops[run:cut]]))
+    held, tiles = accumulators_of(nest), max(1, steps / prod([loop.extent for loop in loops[run:cut]]))
 
     together = min(launch.resident, launch.queue)
     # A second pass over a row finds it in L1, if the rows of all the resident blocks fit there.

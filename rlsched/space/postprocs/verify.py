@@ -9,7 +9,7 @@ from rlsched.schedule.intrinsics import covered, matched
 from rlsched.schedule.placement import check_swizzle
 from rlsched.schedule.state import GPU_AXES, PARALLEL, THREADS, UNROLLED, VECTOR, VIRTUAL, Nest, note
 from rlsched.schedule.tensor_cores import check_diagonal, descriptors_of, fitted, overlapped_loop
-from rlsched.schedule.tile import MAX_OUTER_CHAIN, storage_of, threads_of, tile_cuts, why_not_resumed
+from rlsched.schedule.tile import MAX_OUTER_CHAIN, accumulators_of, storage_of, threads_of, tile_cuts, why_not_resumed
 from rlsched.space.postprocs.cuda_usage import pipeline_around, usage_of
 from rlsched.targets import CpuTarget, CudaTarget, Target
 from rlsched.targets.cuda import REGISTER_FILE
@@ -53,7 +53,7 @@ def _check_tensor_core(schedule: Schedule, nest: Nest, core: TensorCore, target:
         raise ScheduleError(f"{nest.stage.name} uses {core.name}, which {target} lacks; leave out tensorize")
     fitted(nest)
     check_diagonal(schedule, nest)
-    held = math.prod([loop.extent for loop in nest.loops[tile_cuts(nest)[1] :] if not loop.reduces]) // core.threads
+    held = accumulators_of(nest)
     limit = target.max_registers
     if core.is_asynchronous:  # Its operands cannot be spilled, so the compiler would fail.
         descriptors_of(schedule, nest)
