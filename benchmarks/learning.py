@@ -25,10 +25,9 @@ from rlsched.measure.session import Session
 from rlsched.schedule import Schedule
 from rlsched.targets import resolve
 from rlsched.tuning.tune import load_guide
-from rlsched.workloads import suites
-from rlsched.workloads.families import FAMILIES, NARROW_FAMILIES, REWRITE_FAMILIES, REWRITE_SCALE, Generator
+from rlsched.workloads.families import CPU_FAMILIES, FAMILIES
 from rlsched.workloads.specs import parse_spec
-from rlsched.workloads.suites import PAPER, RACE, SUITES, unseen
+from rlsched.workloads.suites import new_shapes, unseen
 
 TARGET = resolve("cpu")
 VARIANTS = {"full": {}, "imitation alone": {"imitation_share": 1}}
@@ -92,10 +91,8 @@ def against(baseline: str, runs: Sequence[str], out: Path, count: int) -> None:
 
 
 def cliffs(run: str, out: Path, count: int, seed: int) -> None:
-    taken = [own for name in SUITES if name != "gpu" for part in suites.suite(name) for own in part if ".." not in own]
-    generator = Generator(1000 + seed, [*taken, *unseen(), *RACE.values(), *PAPER.values()], REWRITE_SCALE)
-    families = itertools.cycle(FAMILIES | NARROW_FAMILIES | REWRITE_FAMILIES)
-    specs, guide = list(map(generator.draw, itertools.islice(families, count))), load_guide(_folder(run), TARGET)
+    families = itertools.islice(itertools.cycle(CPU_FAMILIES), count)
+    specs, guide = new_shapes(seed, families), load_guide(_folder(run), TARGET)
     methods = {f"{trials} trials": [found_by(lambda: GuidedSearch(guide), trials)] for trials in (0, 32)}
     untimed, tuned = measured(out / f"cliffs-{seed}.json", specs, methods).values()
     found = [(share, spec) for share, spec in sorted(zip(np.exp(tuned - untimed), specs, strict=True)) if share < CLIFF]

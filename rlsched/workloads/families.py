@@ -216,6 +216,7 @@ REWRITE_FAMILIES = {
     "blocked attention": Family(_for_blocks, 60),
     "strides": Family(_with_a_stride, 100),
 }
+CPU_FAMILIES = FAMILIES | NARROW_FAMILIES | REWRITE_FAMILIES
 TENSOR_CORE_FAMILIES = {"tensor cores": Family(_for_tensor_cores, 400)}
 
 
@@ -238,9 +239,7 @@ class Generator:
 
     def draw(self, family: str) -> str:
         while True:
-            spec = (FAMILIES | NARROW_FAMILIES | REWRITE_FAMILIES | TENSOR_CORE_FAMILIES)[family].make(
-                _Sizes(self.sampler, self._scale.batches)
-            )
+            spec = (CPU_FAMILIES | TENSOR_CORE_FAMILIES)[family].make(_Sizes(self.sampler, self._scale.batches))
             try:
                 workload = parse_spec(spec)
             except Error:

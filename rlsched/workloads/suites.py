@@ -1,8 +1,9 @@
 """Named sets of workloads: seeded ones to train on, and fixed ones to report on."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rlsched.errors import Error, suggest
@@ -159,6 +160,25 @@ def _gpu() -> Suite:
 def unseen(kind: str = "cpu") -> list[str]:
     """The test set for "cpu" or "cuda": workloads of every family, never used for training or model selection."""
     return list(_every_family(*_DRAWS[kind])[0])
+
+
+def _is_of_a_reported_model(spec: str) -> bool:
+    """A product with the widths of one of the transformers, or a convolution with ResNet-50's image and channels."""
+    given = {key: int(value) for key, value in parameters_of(spec)[1].items() if str(value).isdigit()}
+    if "ci" in given:
+        has_its_channels = all(given[key] >= 64 and given[key].bit_count() == 1 for key in ("ci", "co"))
+        return has_its_channels and given.get("h") == given["w"] in (7, 14, 28, 56)
+    widths = [given[key] for key in ("n", "k") if key in given and "m" in given]
+    return bool(_REPORTED_WIDTHS.intersection(widths)) and all(own % min(widths) == 0 for own in widths)
+
+
+def new_shapes(sample: int, families: Iterable[str], scale: Scale = REWRITE_SCALE) -> list[str]:
+    """A workload of each of the families, with sizes that no CPU suite has and that nothing is reported on."""
+    taken = [own for name in SUITES if name != "gpu" for part in suite(name) for own in part if ".." not in own]
+    reported = [*unseen(), *RACE.values(), *PAPER.values(), *WIDER.values(), *NARROW_RACE.values(), *_OF_MODELS]
+    generator = Generator(1000 + sample, taken + reported, scale)
+    draws = (map(generator.draw, itertools.repeat(family)) for family in families)
+    return [next(itertools.filterfalse(_is_of_a_reported_model, own)) for own in draws]
 
 
 _MAKERS: dict[str, Callable[[], Suite]] = {
