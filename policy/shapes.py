@@ -14,7 +14,7 @@ from rlsched.workloads.suites import new_shapes
 
 SMALL = Scale(25_000_000, 3 << 20, (1,))
 _FIRST_SAMPLE = 1000  # Those below are left for `learning.py cliffs`.
-_WORKLOADS_A_MINUTE = 20  # so that each has about two visits
+_WORKLOADS_A_MINUTE = 30  # A third of them get a second visit. New workloads teach more than third visits do.
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Collecting timings: handing visits to the workers, and storing what comes back."""
 
 import collections
-import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +42,7 @@ class Collector:
         self._learner, self._cores, self._sessions = learner, cores, sessions
         self._visits = collections.Counter({task: -(-len(own.records) // 32) for task, own in data.items()})
         self._artifacts: dict[Task, dict[str, Artifact]] = {}
-        self._failed: dict[Task, set[str]] = {}
+        self._failed: dict[Task, set[int]] = {}
         self.no_kernel: Error | None = None  # why, while none has worked
         self.timings = sum(len(own.records) for own in data.values())
 
@@ -90,16 +89,18 @@ class Collector:
             self._visits[task] += 1
             earlier = timed.records if (timed := self._data.get(task)) else []
             again = [(own, self._artifacts.get(task, {}).get(own.code)) for own in visits.to_time_again(earlier)]
-            known = {own.code for own in earlier}
-            yield Visit(actor, task, again, known, seconds, int(random.integers(1 << 62)), self._failed_of(task))
+            known, tried = {own.code for own in earlier}, {visits.trace_key(own.trace) for own in earlier}
+            yield Visit(
+                actor, task, again, known, seconds, int(random.integers(1 << 62)), tried | self._failed_of(task)
+            )
             if time.monotonic() > deadline - seconds / 3:
                 return
 
-    def _failed_of(self, task: Task) -> set[str]:
+    def _failed_of(self, task: Task) -> set[int]:
         """No kernel is tried twice: each failure costs a worker, and a visit's kernels measured one at a time."""
         if task not in self._failed:
             stored = self._records.find(task.workload, self._sessions(task, None).setting)
-            self._failed[task] = {json.dumps(record.trace) for record in stored if record.failure}
+            self._failed[task] = {visits.trace_key(record.trace) for record in stored if record.failure}
         return self._failed[task]
 
     def _one_at_a_time(self, request: Visit, failures: collections.Counter[str]) -> Result:
@@ -110,7 +111,7 @@ class Collector:
         session.measure(pairs, time.monotonic() + request.seconds)
         for schedule in schedules:
             if (record := session.known(schedule)) and record.failure and not record.failure.was_killed:
-                self._failed[request.task].add(json.dumps(schedule.trace))
+                self._failed[request.task].add(visits.trace_key(schedule.trace))
         if not (session.ranked() or self._data):
             self.no_kernel = session.no_kernel()
             # After a timeout the other kernels were not tried, and a later visit may find a faster one.

@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,12 @@ from rlsched.space import Candidate
 
 _FEWEST = 4  # new kernels in a visit, however long they take
 _ATTEMPTS = 3  # for each kernel of a visit, as a small space soon has no new ones
+_WARMING, _HOTTEST = 1.05, 3.0  # of the temperature, at each sample that repeats an earlier kernel
+
+
+def trace_key(trace: Sequence[Any]) -> int:
+    """Known before a kernel is built, as its code is not."""
+    return zlib.crc32(json.dumps(trace).encode())
 
 
 class Visit(NamedTuple):
@@ -32,7 +39,7 @@ class Visit(NamedTuple):
     known: Collection[str]  # the codes of all its kernels
     seconds: float
     seed: int
-    failed: Collection[str] = ()  # the traces of those that did not work, as JSON
+    tried: Collection[int] = ()  # the `trace_key` of each, and of those that did not work
 
 
 class Result(NamedTuple):
@@ -52,30 +59,31 @@ class Proposals:
     def __init__(self, visit: Visit) -> None:
         self._visit, self._random = visit, np.random.default_rng(visit.seed)
         self._root, self._tried = visit.actor.root(visit.task), set[Node]()
+        self._temperature = 1.0
         self.made: list[Candidate] = []
         self.tables: list[np.ndarray] = []
         self.on_policy: set[Candidate] = set()
 
     def __iter__(self) -> Iterator[Schedule]:
-        (agent, extensions, settings), seen = self._visit.actor, set[Schedule]()
+        (agent, extensions, settings), seen = self._visit.actor, set(self._visit.tried)
         first = (
             []
             if self._visit.known
             else [State.start(*self._visit.task, extensions, agent.is_free, plain=True).candidate]
         )
         others = (self._next() for _ in range(_ATTEMPTS * settings.visit_kernels))
-        for candidate in itertools.chain(first, [self._sampled(0)], others):
-            if not candidate.reason and candidate.schedule not in seen and not self._has_failed(candidate):
-                seen.add(candidate.schedule)
+        greedy = [own for own in [self._sampled(0)] if trace_key(own.schedule.trace) not in seen]
+        for candidate in itertools.chain(first, greedy, others):
+            if (key := trace_key(candidate.schedule.trace)) in seen:
+                self._temperature = min(_WARMING * self._temperature, _HOTTEST)
+            elif not candidate.reason:
+                seen.add(key)
                 self.made.append(candidate)
                 # Now, as another worker may be timing by the time that the features are sent.
                 self.tables.append(analysis_of(candidate, self._visit.task.target).table)
                 yield candidate.schedule
                 if len(self.made) == settings.visit_kernels:
                     return
-
-    def _has_failed(self, candidate: Candidate) -> bool:
-        return bool(self._visit.failed) and json.dumps(candidate.schedule.trace) in self._visit.failed
 
     @property
     def masked(self) -> float:
@@ -85,13 +93,14 @@ class Proposals:
     @without_collection()
     def _next(self) -> Candidate:
         agent, _, settings = self._visit.actor
-        is_ranked, candidate = self._random.random() < settings.ranked_share, self._sampled(1)
-        others = (self._sampled(1) for _ in range(settings.tournament - 1))
+        is_ranked, candidate = self._random.random() < settings.ranked_share, self._sampled(self._temperature)
+        others = (self._sampled(self._temperature) for _ in range(settings.tournament - 1))
         if is_ranked and (valid := [own for own in (candidate, *others) if not own.reason]):
             # Optimism sends the timings to where the ensemble disagrees.
             mean, spread = agent.predict([analysis_of(own, self._visit.task.target) for own in valid])
             return valid[(mean - spread).argmin()]
-        self.on_policy.add(candidate)
+        if self._temperature == 1:
+            self.on_policy.add(candidate)
         return candidate
 
     def _sampled(self, temperature: float) -> Candidate:
