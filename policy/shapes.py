@@ -1,6 +1,6 @@
 """Time new shapes of every family on this machine, in a training run for `reproduce.py --add`. It resumes.
 
-With --small, each core times its own one-thread kernels. That gives twice the timings, with less noise, but they teach
+With --small, each core times its own one-thread kernels. That gives more timings, with less noise, but they teach
 nothing of threads and little of caches.
 """
 
@@ -12,6 +12,7 @@ import rlsched
 from rlsched.workloads.families import CPU_FAMILIES, REWRITE_SCALE, Scale
 from rlsched.workloads.suites import new_shapes
 
+FAMILIES = (*CPU_FAMILIES, "ranges")
 SMALL = Scale(25_000_000, 3 << 20, (1,))
 _FIRST_SAMPLE = 1000  # Those below are left for `learning.py cliffs`.
 _WORKLOADS_A_MINUTE = 30  # A third of them get a second visit. New workloads teach more than third visits do.
@@ -22,7 +23,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--sample", type=int, default=0, help="another number draws other shapes")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--families", nargs="+", choices=CPU_FAMILIES, default=list(CPU_FAMILIES), metavar="FAMILY")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, metavar="FAMILY")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--start-from", help="a training run, in place of the package's policy")
     options = parser.parse_args()

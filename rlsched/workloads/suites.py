@@ -1,7 +1,6 @@
 """Named sets of workloads: seeded ones to train on, and fixed ones to report on."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -90,11 +89,10 @@ def _narrow(kind: str) -> Suite:
     return Suite(generator.sampler.mixed(drawn), held_out)
 
 
-@functools.cache
-def _ranges() -> Suite:
+def _with_ranges(generator: Generator, count: int) -> list[str]:
     """Workloads of the other suites' families, in which the rows, the batch, the length or the image vary."""
-    generator, specs = Generator(23, [*RACE.values(), *PAPER.values()], CPU_SCALE), list[str]()
-    while len(specs) < _RANGES + 6:
+    specs: list[str] = []
+    while len(specs) < count:
         spec = generator.draw(generator.sampler.pick(*_VARYING_FAMILIES))
         given = parameters_of(spec)[1]
         options = (
@@ -109,6 +107,12 @@ def _ranges() -> Suite:
             spec = re.sub(rf"\b{key}=\d+", f"{key}={lo}..{max(2 * int(given[key]), lo + 7)}", spec)
         is_reported = _REPORTED_WIDTHS.intersection(given.values()) or given.get("ci") == given.get("co") == 64
         specs += [] if is_reported else [spec]
+    return specs
+
+
+@functools.cache
+def _ranges() -> Suite:
+    specs = _with_ranges(Generator(23, [*RACE.values(), *PAPER.values()], CPU_SCALE), _RANGES + 6)
     return Suite(specs[6:], specs[:6])
 
 
@@ -167,18 +171,22 @@ def _is_of_a_reported_model(spec: str) -> bool:
     given = {key: int(value) for key, value in parameters_of(spec)[1].items() if str(value).isdigit()}
     if "ci" in given:
         has_its_channels = all(given[key] >= 64 and given[key].bit_count() == 1 for key in ("ci", "co"))
-        return has_its_channels and given.get("h") == given["w"] in (7, 14, 28, 56)
+        return has_its_channels and given.get("h") == given.get("w") in (7, 14, 28, 56)
     widths = [given[key] for key in ("n", "k") if key in given and "m" in given]
     return bool(_REPORTED_WIDTHS.intersection(widths)) and all(own % min(widths) == 0 for own in widths)
 
 
 def new_shapes(sample: int, families: Iterable[str], scale: Scale = REWRITE_SCALE) -> list[str]:
-    """A workload of each of the families, with sizes that no CPU suite has and that nothing is reported on."""
+    """A workload of each of the families, or of "ranges", with sizes that are in no CPU suite and are not reported."""
     taken = [own for name in SUITES if name != "gpu" for part in suite(name) for own in part if ".." not in own]
     reported = [*unseen(), *RACE.values(), *PAPER.values(), *WIDER.values(), *NARROW_RACE.values(), *_OF_MODELS]
     generator = Generator(1000 + sample, taken + reported, scale)
-    draws = (map(generator.draw, itertools.repeat(family)) for family in families)
-    return [next(itertools.filterfalse(_is_of_a_reported_model, own)) for own in draws]
+
+    def draw(family: str) -> str:
+        spec = _with_ranges(generator, 1)[0] if family == "ranges" else generator.draw(family)
+        return draw(family) if _is_of_a_reported_model(spec) else spec
+
+    return list(map(draw, families))
 
 
 _MAKERS: dict[str, Callable[[], Suite]] = {
