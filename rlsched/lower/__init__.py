@@ -67,13 +67,17 @@ def steps(schedule: Schedule, target: Target, passes: Sequence[tuple[int, Pass]]
     def custom(slot: int) -> list[tuple[str, Pass]]:
         return [(_name(run, n), run) for n, (phase, run) in enumerate(passes) if min(phase, LAST_PHASE) == slot]
 
+    def vectorize(program: Program) -> Program:
+        folded = {buffer.name for buffer in program.folded if target.kind == "cpu"}
+        return program.mapped(lambda body: builtin.vectorize(body, target.most_lanes, folded))
+
     # Flattening comes first, so that vectorisation sees real strides. Unrolling follows it, so that a tile's guards
     # fold into constant masks. NVRTC unrolls by itself, from a pragma.
     pipeline: list[tuple[str, Pass]] = [
         *custom(0),
         ("<flatten>", lambda program: program.mapped(builtin.flatten)),
         *custom(1),
-        ("<vectorize>", lambda program: program.mapped(lambda body: builtin.vectorize(body, target.most_lanes))),
+        ("<vectorize>", vectorize),
         ("<unroll>", lambda program: program.mapped(builtin.unroll) if target.kind == "cpu" else program),
         *custom(2),
         ("<cleanup>", lambda program: program.mapped(builtin.clean_up)),

@@ -1,6 +1,6 @@
 """The built-in passes that follow loop-nest construction."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from rlsched.ir.buffer import REGISTER, Buffer
 from rlsched.ir.expr import INDEX, TRUE, ZERO, Call, Expr, Load, Symbol, Var, const
@@ -26,8 +26,11 @@ def flatten(body: Body) -> Body:
     return map_statements(map_expressions(body, lambda expr: rewrite_loads(expr, offset)), allocation)
 
 
-def vectorize(body: Body, lanes: int) -> Body:
-    """Replace each vector loop by stores of one register each, and the conditions inside it by masks."""
+def vectorize(body: Body, lanes: int, folded: Collection[str]) -> Body:
+    """Replace each vector loop by stores of one register each, and the conditions inside it by masks.
+
+    Idle lanes may read the padding of the buffers that are named in `folded`.
+    """
 
     def widen(statement: Statement) -> Body:
         if not (isinstance(statement, For) and statement.kind is VECTOR):
@@ -37,7 +40,7 @@ def vectorize(body: Body, lanes: int) -> Body:
         result: list[Statement] = []
         for start in range(0, extent, lane.extent):
             inner = map_expressions(statement.body, substituter({statement.var: lane + start}))
-            result += _in_lanes(_by_fullness(inner, lane), lane, lane + start < extent)
+            result += _in_lanes(_by_fullness(inner, lane), lane, lane + start < extent, folded)
         return tuple(result)
 
     return map_statements(body, widen)
@@ -53,14 +56,14 @@ def _by_fullness(body: Body, lane: Var) -> Body:
     return body
 
 
-def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
+def _in_lanes(body: Body, lane: Var, mask: Expr, folded: Collection[str]) -> Iterator[Statement]:
     for statement in body:
         match statement:
             case If(condition, then, otherwise) if lane in condition.vars:
-                yield from _in_lanes(then, lane, mask & condition)
-                yield from _in_lanes(otherwise, lane, mask & ~condition)
+                yield from _in_lanes(then, lane, mask & condition, folded)
+                yield from _in_lanes(otherwise, lane, mask & ~condition, folded)
             case If(condition, then, otherwise):
-                yield from when(condition, tuple(_in_lanes(then, lane, mask)), tuple(_in_lanes(otherwise, lane, mask)))
+                yield from when(condition, *(tuple(_in_lanes(own, lane, mask, folded)) for own in (then, otherwise)))
             case Store(place, _, _) if lane.hi and not any(lane in index.vars for index in place.indices):
                 # Lanes that write the same element, as those of a scalar's split loop do, are serialised.
                 for n in range(lane.extent):
@@ -70,21 +73,28 @@ def _in_lanes(body: Body, lane: Var, mask: Expr) -> Iterator[Statement]:
                 own = TRUE if place.buffer.scope == REGISTER else place.mask & mask
                 indices = tuple([masked(index, mask) if index.looks_up else index for index in place.indices])
                 yield Store(
-                    Load(place.buffer, indices, own), _masked_lanes(value, mask, lane), lane if lane.hi else None
+                    Load(place.buffer, indices, own),
+                    _masked_lanes(value, mask, lane, folded),
+                    lane if lane.hi else None,
                 )
             case _:
                 raise TypeError(f"a vector loop cannot hold {type(statement).__name__}")
 
 
-def _masked_lanes(value: Expr, mask: Expr, lane: Var) -> Expr:
-    """Where a size that varies cuts off the last lanes, what all of them read is needed if the first is on."""
-    if Symbol not in map(type, mask.vars) or not _cuts_the_end(mask, lane):
+def _masked_lanes(value: Expr, mask: Expr, lane: Var, folded: Collection[str]) -> Expr:
+    """A tail masks as few loads as it can, since a mask takes a register and a masked broadcast a blend.
+
+    What all the lanes read is needed if the first is on. A packed constant is padded to whole vectors.
+    """
+    if mask is TRUE or not _cuts_the_end(mask, lane):
         return masked(value, mask)
     first = substitute(mask, {lane: ZERO})
 
     def guarded(load: Load) -> Expr:
-        own = mask if lane in load.vars else first
-        return load if load.buffer.scope == REGISTER else Load(load.buffer, load.indices, load.mask & own)
+        buffer, (index,) = load.buffer, load.indices
+        if buffer.scope == REGISTER or (buffer.name in folded and index.lo >= 0 and index.hi < buffer.elements):
+            return load
+        return Load(buffer, load.indices, load.mask & (mask if lane in load.vars else first))
 
     return rewrite_loads(value, guarded)
 

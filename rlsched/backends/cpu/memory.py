@@ -17,6 +17,7 @@ from rlsched.targets.cpu import INSTRUCTION_SETS
 
 Address = tuple[tuple[tuple[Expr, int], ...], int]  # an index as (terms, offset)
 
+_AVX2_BYTES = 32
 # A masked-off load reads this constant in place of its buffer.
 _ZERO_BYTES = 128
 ZEROS = f"@zero = private constant [{_ZERO_BYTES // 8} x i64] zeroinitializer, align 8"
@@ -124,12 +125,20 @@ class MemoryWriter(ValueWriter):
             self._prefetch(buffer, address, *self.prefetching)
         if on is not None and lanes > 1 and (on.lanes > 1 or self._has_masks(buffer) or lanes * align > _ZERO_BYTES):
             name, idle = f"llvm.masked.load.{result.suffix}.p0", f"{result.type} zeroinitializer"
-            name = self.intrinsic(name, result.type, pointer, f"i32 {align}", self.splat(on, lanes), idle)
+            on = self.splat(on, lanes)
+            on = self._opaque(on) if self._isa == "avx2" and lanes * align > _AVX2_BYTES else on
+            name = self.intrinsic(name, result.type, pointer, f"i32 {align}", on, idle)
             # LLVM 22 folds a masked load into an operation with the same mask, and may split it off again unmasked.
             return self.fenced(result._replace(name=name))
         if on is not None:
             pointer = f"ptr {self.emit(f'select {on}, {pointer}, ptr @zero')}"
         return result._replace(name=self.emit(f"load {result.type}, {pointer}, align {align}"))
+
+    def _opaque(self, mask: Value) -> Value:
+        """LLVM 22 splits a wide masked load in two, and may load a half whole if it finds all its lanes to be off."""
+        wide = mask._replace(scalar="i32")
+        wide = self.fenced(wide._replace(name=self.emit(f"sext {mask} to {wide.type}")))
+        return mask._replace(name=self.emit(f"icmp slt {wide}, zeroinitializer"))
 
     def _prefetch(
         self, buffer: Buffer, address: Address, var: Var, distance: int, lines: set[tuple[str, Address]]

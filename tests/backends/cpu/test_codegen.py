@@ -13,6 +13,7 @@ import pytest
 from rlsched import backends
 from rlsched.backends.cpu.llvm import compile_module
 from rlsched.errors import Error
+from rlsched.ir.expr import Load, cast
 from rlsched.ir.workload import Graph
 from rlsched.schedule import replay
 from rlsched.space import Space
@@ -223,3 +224,37 @@ def test_a_kernel_loads_where_free_pages_lie_gigabytes_apart():
             kept.append(backends.load(artifact, HOST))
 
     assert not failure_of(load)
+
+
+@pytest.mark.parametrize("tail", range(1, 8))
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_tail_masks_neither_its_broadcasts_nor_its_packed_weights(tail, is_packed):
+    target = resolve("cpu:avx2")
+    tile = {"vector_axis": "j", "vector_width": 24, "register.i": 4, "unroll": 1, "pack.in0": "none", "prefetch": 0}
+    space = Space(
+        parse_spec(f"linear:m=8,n={40 + tail},k=100" if is_packed else f"matmul:m=8,n={40 + tail},k=100"), target
+    )
+    choices = tile | {"pack.in1": "whole" if is_packed else "none"}
+    schedule = space.complete({f"out0.{key}": value for key, value in choices.items()}).schedule
+    loops = [loop for loop in inner_loops(assembly(schedule, target)) if "vfmadd" in loop]
+    assert [loop.count("vfmadd") for loop in loops] == [12, 12]
+    for loop in loops:
+        assert not re.search("vblend|vmaskmov|%rsp" if is_packed else "vblend", loop), loop
+    if "avx2" in ISAS:
+        check(schedule, target, at_end=True)
+
+
+def test_the_idle_half_of_a_masked_load_of_int64_reads_nothing():
+    graph = Graph()
+    x = graph.input((8, 3), "int64")
+    out = graph.compute((9, 16), lambda i, j: cast(Load(x, (j * 2 - 3, i), (j > 1) & (j < 6) & (i < 3)), "float32") + 1)
+    trace = [
+        ("split", "out0", "i", (None, 8)),
+        ("split", "out0", "j", (None, 4)),
+        ("reorder", "out0", ("i.0", "j.0", "j.1", "i.1")),
+        ("unroll", "out0", "j.1"),
+        ("vectorize", "out0", "i.1"),
+    ]
+    schedule = replay(graph.workload(out), trace)
+    for isa in ISAS:
+        assert not failure_of(lambda isa=isa: check(schedule, resolve(f"cpu:{isa},threads=1"), at_end=True))
