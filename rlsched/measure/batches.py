@@ -24,6 +24,7 @@ from rlsched.targets.threads import siblings_of
 
 # A kernel beyond the first ratio to the fastest is timed once, and one beyond the second twice.
 _HOPELESS, _CLOSE = 4.0, 1.7
+_QUICK_SECONDS = 1e-3  # Such a kernel is timed twice all the same, as one disturbance can multiply its time.
 # More rounds are timed for as long as they take under this share of the time that building took.
 _MOST_ROUNDS, _TIMING_SHARE = 16, 0.12
 _PATIENCE_SECONDS = 300  # Every other worker may be ahead in the queue for the device.
@@ -172,7 +173,8 @@ class Batches:
         times, samples = dict(first), {code: [own] * (not isinstance(own, Stalled)) for code, own in first.items()}
         drifts = [1.0]
         while len(drifts) < rounds or (len(drifts) < _MOST_ROUNDS and time.monotonic() < until):
-            limit, fresh = min(times.values()) * (_HOPELESS if len(drifts) == 1 else _CLOSE), {}
+            best, fresh = min(times.values()), {}
+            limit = max(_HOPELESS * best, _QUICK_SECONDS) if len(drifts) == 1 else _CLOSE * best
             for code in [code for code in runs if times[code] <= limit or not samples[code]][:: (-1) ** len(drifts)]:
                 with _within(self._setup.run_timeout):
                     if not isinstance(seconds := service.turn(runs[code], math.inf), Stalled):
