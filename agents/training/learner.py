@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -61,12 +62,16 @@ class Learner:
         settings, rate = self._scheduled(data, min(1, done)), self._rate * (1 - 0.9 * min(1, done))
         self._fitting.param_groups[0]["lr"] = settings.cost_model_rate * rate
         self._improving.param_groups[0]["lr"] = settings.learning_rate * rate
-        figures = {"cost_model/loss": self._fit(data)}
+        self._widen(data)
         episodes = [self._episode(data, tasks) for _ in range(settings.episodes)]
         actor = self.actor._replace(settings=settings)
         size = -(-len(episodes) // (4 * self._cores.workers))
         jobs = [(actor, episodes[start : start + size]) for start in range(0, len(episodes), size)]
-        played = [own for result in succeeded(self._cores.run_all(experience, jobs)) for own in result]
+        # The workers have their own copy of the cost model, so it is fitted meanwhile.
+        with ThreadPoolExecutor(1) as beside:
+            loss = beside.submit(self._fit, data, settings.fit_steps)
+            played = [own for result in succeeded(self._cores.run_all(experience, jobs)) for own in result]
+        figures = {"cost_model/loss": loss.result()}
         self._recent += [comparison for own in played for comparison in own.comparisons]
         if recent := list(self._recent):  # A workload may have no decision.
             drawn = self._random.integers(len(recent), size=(settings.policy_steps, settings.batch))
@@ -85,12 +90,17 @@ class Learner:
             code_cost=settings.code_cost * (settings.few_timings / max(timings, settings.few_timings)) ** 0.5,
         )
 
-    def _fit(self, data: Data) -> float:
-        model = self.agent.cost_model
-        steps = self.settings.fit_steps + self.settings.first_fit_steps * (not model.seen.any())
+    def _widen(self, data: Data) -> None:
+        """Let the cost model read the new kernels' features. A new one is also fitted, before it judges any rollout."""
+        is_new = not (model := self.agent.cost_model).seen.any()
         if new := [table for task, timed in data.items() for table in timed.tables[self._ranged.get(task, 0) :]]:
             fitting.widen_range(model, new)
             self._ranged = {task: len(timed.tables) for task, timed in data.items()}
+        if is_new:
+            self._fit(data, self.settings.first_fit_steps)
+
+    def _fit(self, data: Data, steps: int) -> float:
+        model = self.agent.cost_model
         return fitting.fit(model, self._fitting, list(data.values()), self._random, steps, self.settings)
 
     def _episode(self, data: Data, tasks: Sequence[Task]) -> Episode:
