@@ -23,7 +23,9 @@ from rlsched.targets import CpuTarget
 from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import larger
 
-SETTINGS = Settings(updates=800, fit_steps=16)
+SETTINGS = Settings(
+    updates=1200, cost_model_width=128, muon=1, first_fit_steps=500, fit_steps=9, replay=30000, policy_steps=20
+)
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
 # The CPU's policy also practises against the cost model on larger workloads, and on machines that nobody has timed.
 LARGER = 160

@@ -1,5 +1,6 @@
 """Fitting the cost model to timings."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,12 +10,19 @@ from torch import Tensor, nn
 from rlsched.agents.models.forward import Nests
 from rlsched.agents.models.networks import TORCH, CostModel
 from rlsched.agents.training.data import Timed
+from rlsched.agents.training.muon import Muon
 from rlsched.agents.training.settings import Settings
 
 
 def widen_range(model: CostModel, tables: Sequence[np.ndarray]) -> None:
     features = torch.cat([model.seen, torch.from_numpy(np.concatenate(tables))[:, :-1]]).clamp(-6, 6)
     model.seen.copy_(torch.stack(features.aminmax(dim=0)))
+
+
+def optimizers_of(model: CostModel, settings: Settings) -> list[torch.optim.Optimizer]:
+    *hidden, last = model.weights
+    adamw = functools.partial(torch.optim.AdamW, weight_decay=settings.cost_model_decay, fused=True)
+    return [adamw([last, *model.biases]), Muon(hidden, settings.cost_model_decay) if settings.muon else adamw(hidden)]
 
 
 def _loss(predicted: Tensor, measured: Tensor, task: Tensor, outlier: float) -> Tensor:
@@ -28,7 +36,7 @@ def _loss(predicted: Tensor, measured: Tensor, task: Tensor, outlier: float) -> 
 
 def fit(
     model: CostModel,
-    optimizer: torch.optim.Optimizer,
+    optimizers: Sequence[torch.optim.Optimizer],
     data: Sequence[Timed],
     random: np.random.Generator,
     steps: int,
@@ -47,9 +55,10 @@ def fit(
         task = torch.repeat_interleave(torch.tensor(list(map(len, times))))
         predicted = model(Nests(torch.from_numpy(table), torch.from_numpy(owner), count))
         loss = _loss(predicted, torch.from_numpy(np.concatenate(times)).float(), task, settings.outlier)
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         losses.append(loss.item())
     return float(np.mean(losses)) if losses else 0.0

@@ -28,9 +28,7 @@ class Learner:
         """`rate` scales both learning rates."""
         self.agent, self.settings, self._extensions, self._cores = agent, settings, extensions, cores
         self._random, self._rate = np.random.default_rng(seed), rate
-        self._fitting = torch.optim.AdamW(
-            agent.cost_model.parameters(), weight_decay=settings.cost_model_decay, fused=True
-        )
+        self._fitting = fitting.optimizers_of(agent.cost_model, settings)
         self._improving = torch.optim.Adam(agent.policy.parameters(), betas=(0.9, 0.99), fused=True)
         self._early_entropy = 0 if agent.cost_model.seen.any() else settings.early_entropy
         self._ranged: dict[Task, int] = {}
@@ -59,9 +57,10 @@ class Learner:
     @torch.enable_grad()
     def update(self, data: Data, tasks: Sequence[Task], done: float) -> dict[str, float]:
         """One update on workloads drawn from `tasks`, with the share `done` of the budget gone. Returns its figures."""
-        settings, rate = self._scheduled(data, min(1, done)), self._rate * (1 - 0.9 * min(1, done))
-        self._fitting.param_groups[0]["lr"] = settings.cost_model_rate * rate
-        self._improving.param_groups[0]["lr"] = settings.learning_rate * rate
+        settings = self._scheduled(data, done := min(1, done))
+        for optimizer in self._fitting:
+            optimizer.param_groups[0]["lr"] = settings.cost_model_rate * self._rate * (1 - 0.98 * done)
+        self._improving.param_groups[0]["lr"] = settings.learning_rate * self._rate * (1 - 0.9 * done)
         self._widen(data)
         episodes = [self._episode(data, tasks) for _ in range(settings.episodes)]
         actor = self.actor._replace(settings=settings)

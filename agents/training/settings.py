@@ -25,7 +25,8 @@ class Settings:
     cost_model_width: int = 64
     cost_model_members: int = 5
     cost_model_rate: float = 3e-3
-    cost_model_decay: float = 0.3  # AdamW's weight decay
+    cost_model_decay: float = 0.3  # weight decay
+    muon: int = 0  # 1 fits its hidden layers by Muon and not AdamW, which pays with many timings and not with few
     fit_steps: int = 8  # of the cost model, for each update of the policy
     first_fit_steps: int = 200  # of a new cost model, before any rollout is judged by it
     fit_workloads: int = 32  # in one gradient step
@@ -81,7 +82,12 @@ _COUNTS = ("episodes", "batch", "policy_steps", "visit_kernels", "tournament", "
 _LEAST: dict[str, float] = dict.fromkeys((*_COUNTS, "states", "replay", "fastest", "few_timings"), 1)
 _LEAST |= {"cost_model_width": 1, "policy_width": 1, "temperature": 0.001, "imitated_within": 0.001}
 _LEAST |= dict.fromkeys(("moves", "cost_model_members", "visit_kernels", "fit_kernels"), 2)
-_MOST = {**dict.fromkeys(_SHARES, 1), "cost_model_width": 2048, "policy_width": 2048, "cost_model_members": 32}
+_MOST = {
+    **dict.fromkeys((*_SHARES, "muon"), 1),
+    "cost_model_width": 2048,
+    "policy_width": 2048,
+    "cost_model_members": 32,
+}
 _MOST |= dict.fromkeys(_COUNTS, 4096)
 
 

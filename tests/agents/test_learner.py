@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 
 import numpy as np
@@ -11,13 +12,16 @@ import torch
 from rlsched import targets
 from rlsched.agents.models.agent import Agent, Sizes, one_thread
 from rlsched.agents.models.forward import Nests
+from rlsched.agents.models.inference import shipped_guide
 from rlsched.agents.search.tree import sample
 from rlsched.agents.training import ppo
 from rlsched.agents.training.data import Timed
 from rlsched.agents.training.held_out import ranking_quality
 from rlsched.agents.training.learner import Learner
-from rlsched.agents.training.rollouts import Comparison, Episode, Fast, Task, experience
+from rlsched.agents.training.muon import Muon
+from rlsched.agents.training.rollouts import Actor, Comparison, Episode, Fast, Task, experience
 from rlsched.agents.training.settings import Settings
+from rlsched.agents.training.visits import Proposals, Visit, trace_key
 from rlsched.cost.analysis import analysis_of
 from rlsched.measure.batches import Setup
 from rlsched.measure.cores import Cores
@@ -84,9 +88,27 @@ def test_the_policy_improves_on_unseen_shapes_until_it_beats_most_random_schedul
     assert np.median(gains) > 0.5 and np.median(greedy) < best_tenth
 
 
+def test_muon_steps_equally_far_in_a_strong_and_a_weak_direction_of_each_member():
+    weights = torch.nn.Parameter(torch.zeros(2, 3, 4))
+    weights.grad = torch.tensor([[5.0, -0.5, 0], [0, 1e-3, 2e-2]])[..., None] * torch.eye(3, 4)
+    optimizer = Muon([weights], weight_decay=0)
+    optimizer.param_groups[0]["lr"] = 2.5
+    optimizer.step()
+    torch.testing.assert_close(weights.data, -weights.grad.sign(), atol=0.35, rtol=0)
+
+
+def test_a_visit_proposes_no_kernel_that_an_earlier_one_tried():
+    actor = Actor(shipped_guide("cpu"), Extensions(), Settings(visit_kernels=12))
+    visit = Visit(actor, Task(parse_spec(SEEN[0]), TARGET), (), {""}, 1, seed=0)
+    first = list(Proposals(visit))
+    second = list(Proposals(visit._replace(tried={trace_key(json.loads(json.dumps(own.trace))) for own in first})))
+    assert len(first) == len(second) == 12 and not {*first} & {*second}
+
+
 @pytest.mark.slow
-def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(cores):
-    agent = learn(new_learner(cores, episodes=1, fit_steps=200), random_timings(), 2)
+@pytest.mark.parametrize("muon", [0, 1])
+def test_the_cost_model_learns_what_the_analytic_one_misses_on_an_unseen_shape(cores, muon):
+    agent = learn(new_learner(cores, episodes=1, fit_steps=200, muon=muon), random_timings(), 2)
     analyses = [analysis_of(candidate, TARGET) for candidate in drawn(UNSEEN[0], 60)[1]]
     truth, (predicted, spread) = np.array([*map(hidden_truth, analyses)]), agent.predict(analyses)
     assert np.std(predicted - truth) < 0.7 * np.std([own.log_seconds for own in analyses] - truth)
