@@ -2,11 +2,12 @@
 
 formula RUN...   each run's greedy policy against the analytic formula's kernel at no trials, by family
 plain RUN...     each run's greedy policy against plain loops, on products
-cliffs RUN       no trials against 32 on new shapes, and a file of those that are far behind, for `train --file`
+cliffs RUN...    no trials against 32 on new shapes, and a file of those that are far behind, for `train --file`
 ablate           train the full learner and imitation alone with equally many timings, and compare them
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -90,15 +91,20 @@ def against(baseline: str, runs: Sequence[str], out: Path, count: int) -> None:
             print(f"    {family:24} {np.exp(np.log(own).mean()):.2f}x, from {', '.join(f'{x:.2f}' for x in own)}")
 
 
-def cliffs(run: str, out: Path, count: int, seed: int) -> None:
-    families = itertools.islice(itertools.cycle(CPU_FAMILIES), count)
-    specs, guide = new_shapes(seed, families), load_guide(_folder(run), TARGET)
-    methods = {f"{trials} trials": [found_by(lambda: GuidedSearch(guide), trials)] for trials in (0, 32)}
-    untimed, tuned = measured(out / f"cliffs-{seed}.json", specs, methods).values()
-    found = [(share, spec) for share, spec in sorted(zip(np.exp(tuned - untimed), specs, strict=True)) if share < CLIFF]
-    (path := out / f"cliffs-{seed}.txt").write_text("".join(f"{spec}\n" for _, spec in found))
-    print(f"no trials against 32, on {count} new workloads: {paired(tuned - untimed)}. In {path}:")
-    print("".join(f"    {share:.2f}x {spec}\n" for share, spec in found), end="")
+def cliffs(runs: Sequence[str], out: Path, count: int, seed: int) -> None:
+    """The 32 trials, and the file, are the first run's."""
+    specs = new_shapes(seed, itertools.islice(itertools.cycle(CPU_FAMILIES), count))
+    searches = {run: functools.partial(GuidedSearch, load_guide(_folder(run), TARGET)) for run in runs}
+    methods = {run: [found_by(search)] for run, search in searches.items()}
+    times = measured(out / f"cliffs-{seed}.json", specs, methods | {"32 trials": [found_by(searches[runs[0]], 32)]})
+    for run in runs:
+        logs = times["32 trials"] - times[run]
+        found = [(share, spec) for share, spec in sorted(zip(np.exp(logs), specs, strict=True)) if share < CLIFF]
+        print(f"{run}, at no trials against 32, on {count} new workloads: {paired(logs)}")
+        print("".join(f"    {share:.2f}x {spec}\n" for share, spec in found), end="")
+        if run == runs[0]:
+            (path := out / f"cliffs-{seed}.txt").write_text("".join(f"{spec}\n" for _, spec in found))
+            print(f"    They are in {path}.")
 
 
 def _folder(run: str) -> str | None:
@@ -131,7 +137,7 @@ def ablate(out: Path, count: int, suite: str, seeds: int, timings: int, updates:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("formula", "plain", "cliffs", "ablate"))
-    parser.add_argument("runs", nargs="*", default=["shipped"], help="training runs' folders, or shipped")
+    parser.add_argument("runs", nargs="*", default=["shipped"], help="training runs' folders, shipped or analytic")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--workloads", type=int, default=36, help="of the test set, which goes round the families")
     parser.add_argument("--suite", default="all")
@@ -144,7 +150,7 @@ def main() -> None:
     if options.what == "ablate":
         ablate(options.out, options.workloads, options.suite, options.seeds, options.timings, options.updates)
     elif options.what == "cliffs":
-        cliffs(options.runs[0], options.out, options.workloads, options.sample)
+        cliffs(options.runs, options.out, options.workloads, options.sample)
     else:
         against(options.what, options.runs, options.out, options.workloads)
 

@@ -12,11 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlsched.agents.training.dataset import unpack
+from rlsched.agents.models.inference import shipped_weights
+from rlsched.agents.training.dataset import shipped_records, unpack
 from rlsched.errors import Error
 from rlsched.ir.reference import evaluate
 from rlsched.workloads import suites
-from rlsched.workloads.families import sizes_of
+from rlsched.workloads.families import CPU_FAMILIES, sizes_of
 from rlsched.workloads.operators import OPERATORS
 from rlsched.workloads.specs import parse_spec, read_specs
 from rlsched.workloads.suites import NARROW_RACE, PAPER, RACE, SUITES, suite, unseen
@@ -236,6 +237,21 @@ def test_a_broad_suite_has_every_operator_and_nothing_like_what_is_reported(name
     assert len(drawn) > 800 and drawn.isdisjoint(map(sizes_of, [*RACE.values(), *PAPER.values()]))
     assert {*map(sizes_of, train)}.isdisjoint(map(sizes_of, [*held_out, *test, *NARROW_RACE.values()]))
     assert sizes_of("conv2d:n=4,h=7,w=7,ci=512,co=512,kernel=1,bias=1") == sizes_of(RACE["conv_deep"])
+
+
+def test_new_shapes_repeat_and_are_like_no_suites_or_reported_models():
+    families = [*CPU_FAMILIES, *["linear", "convolution"] * 40]
+    *specs, varying = suites.new_shapes(0, [*families, "ranges"])
+    assert specs[:2] == suites.new_shapes(0, families[:2]) != suites.new_shapes(1, families[:2]) and ".." in varying
+    taken = [*suite("all").train, *suite("all").held_out, *unseen(), *RACE.values(), *PAPER.values()]
+    assert {*map(sizes_of, specs)}.isdisjoint(map(sizes_of, taken))
+    assert not any(map(suites._is_of_a_reported_model, specs))
+    assert suites._is_of_a_reported_model("linear:m=197,n=3072,k=768,bias=1")
+    assert suites._is_of_a_reported_model("conv2d:n=8,h=28,w=28,ci=512,co=128,kernel=1")
+
+
+def test_the_packages_records_and_weights_stay_small():
+    assert shipped_records("cpu").stat().st_size < 20e6 and shipped_weights("cpu").stat().st_size < 2e6
 
 
 def test_the_test_set_never_changes():
