@@ -136,15 +136,16 @@ def tune(
         def count() -> int:
             return sum(len(own.trials) for own in sessions) if trials else 0
 
-        def find(session: Session, trials: int, deadline: float) -> Found:
+        def find(session: Session, share: int, deadline: float) -> Found:
             if strategy == "policy" and isinstance(chosen, GuidedSearch):
-                chosen.hints = hints_for(session)
+                # A piece that gets no trial would follow the other pieces' winners, and so change when tuned again.
+                chosen.hints = hints_for(session) if share or not trials else []
             start = State.start(session.workload, device, extensions)
             random = np.random.default_rng([seed, len(session.trials)])
-            if not trials:
+            if not share:
                 return untimed(chosen, start, session, random, deadline)
             with _noting_the_best(session):
-                search(chosen, start, session, trials, random, deadline, lambda: progress and progress(count()))
+                search(chosen, start, session, share, random, deadline, lambda: progress and progress(count()))
                 return Found.of(session, deadline)
 
         found = in_pieces(sessions, find, trials, deadline) if len(pieces) > 1 else find(session, trials, deadline)

@@ -61,7 +61,7 @@ def test_every_setting_is_in_the_hparams_tab_and_in_the_manual(run):
     shown = HParamsPluginData.FromString(content).session_start_info.hparams
     manual = (ROOT / "docs/training.md").read_text()
     for name, value in dataclasses.asdict(Settings()).items():
-        assert shown[name].number_value == value and f"| `{name}` | {value:g} |" in manual
+        assert shown[name].number_value == getattr(run.settings, name) and f"| `{name}` | {value:g} |" in manual
 
 
 @pytest.mark.slow
