@@ -9,6 +9,7 @@ import argparse
 import functools
 import json
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -18,21 +19,48 @@ from typing import Any
 import peers
 import torch
 from eager import Function, eager, operations
-from race_report import chart, table
+from race_report import TVMS, chart, table
 from timing import own_core, side_by_side
 
 import rlsched
 from rlsched.backends.cpu.roofline import Roofline
 from rlsched.files import write_whole
 from rlsched.ir.reference import evaluate
+from rlsched.ir.workload import Workload
 from rlsched.schedule.access import pattern
 from rlsched.targets import CpuTarget, resolve
+from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import PAPER, RACE, WIDER
 
 QUICK = ("matmul", "matmul_odd", "conv_relu", "softmax", "attention")
-PEERS = ("eager", "inductor", "onnx", "tvm")
+PEERS = ("eager", "inductor", "onnx", "tvm", "trained-tvm")
+# Beside TVM, searches of these many trials also race, to show how soon one passes it.
+SHORTER = (0, 2, 8)
 # Long enough for every contender's idle threads to stop spinning.
 PAUSE = 0.12
+
+
+def random_inputs(workload: Workload) -> list[torch.Tensor]:
+    return [torch.randn(buffer.shape).to(getattr(torch, buffer.dtype)) for buffer in workload.inputs]
+
+
+def tvm_cost_model(home: Path) -> Path:
+    """Trained on each of the race's workloads at three quarters of its large sizes."""
+    import tvm_peer
+
+    problems = []
+    for name, spec in RACE.items():
+        other = re.sub(r"=(\d+)", lambda size: f"={n * 3 // 4 if (n := int(size[1])) >= 32 else n}", spec)
+        found = eager(other, random_inputs(workload := parse_spec(other)))
+        assert found
+        problems.append(tvm_peer.Problem(name, found[1], tuple(workload.constants)))
+    return tvm_peer.trained_cost_model(problems, home)
+
+
+def tuned(spec: str, target: CpuTarget, trials: int, seed: int) -> rlsched.Kernel:
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["RLSCHED_HOME"] = home
+        return rlsched.tune(spec, target=str(target), trials=trials, seed=seed)
 
 
 def peers_of(
@@ -44,10 +72,13 @@ def peers_of(
         start = time.monotonic()
         if peer == "eager":
             calls[peer] = functools.partial(function, *inputs)
-        elif peer == "tvm":
+        elif peer in TVMS:
             import tvm_peer
 
-            calls[peer], seconds[peer] = tvm_peer.tuned(name, inputs, constants, options.tvm)
+            cost_model = tvm_cost_model(options.tvm) if peer == "trained-tvm" else None
+            calls[peer], seconds[peer] = tvm_peer.tuned(
+                tvm_peer.Problem(name, inputs, constants), options.tvm, cost_model
+            )
         else:
             calls[peer] = {"inductor": peers.inductor, "onnx": peers.onnx_runtime}[peer](function, inputs, constants)
             seconds[peer] = time.monotonic() - start
@@ -55,12 +86,11 @@ def peers_of(
 
 
 def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["RLSCHED_HOME"] = home
-        kernel = rlsched.tune(spec, target=str(target), trials=options.trials, seed=options.seed)
-    workload = kernel.schedule.workload
-    inputs = [torch.randn(buffer.shape).to(getattr(torch, buffer.dtype)) for buffer in workload.inputs]
-    calls, tuning = {"rlsched": functools.partial(kernel, *inputs)}, {"rlsched": kernel.report["tune_seconds"]}
+    budgets = {f"rlsched at {n}": n for n in SHORTER if n < options.trials and TVMS & {*options.peers}}
+    kernels = {own: tuned(spec, target, n, options.seed) for own, n in (budgets | {"rlsched": options.trials}).items()}
+    inputs = random_inputs(workload := kernels["rlsched"].schedule.workload)
+    calls = {own: functools.partial(kernel, *inputs) for own, kernel in kernels.items()}
+    tuning = {own: kernel.report["tune_seconds"] for own, kernel in kernels.items()}
     # Peers get copies. A weight that a peer keeps a view of cannot be watched, and would be compared at each call.
     if found := eager(spec.removesuffix(f",dtype={options.dtype}"), [x.clone() for x in inputs]):
         function, operands = found
@@ -88,7 +118,7 @@ def race(name: str, spec: str, target: CpuTarget, options: argparse.Namespace) -
         *times, fma, read = side_by_side(timed, options.rounds, 0.03, PAUSE)
     limit, bound = roofline.limit([statistics.median(fma), statistics.median(read)])
     row = {"spec": spec, "seconds": dict(zip(calls, times, strict=True)), "tuning": tuning}
-    return row | {"limit": limit, "bound": bound, "moves": kernel.report["moves"]}
+    return row | {"limit": limit, "bound": bound, "moves": kernels["rlsched"].report["moves"]}
 
 
 def main() -> None:
@@ -113,7 +143,7 @@ def main() -> None:
     if options.dtype != "float32":
         options.peers = ["eager", *(peer for peer in options.peers if peer == "inductor")]  # The others lack it.
         names = options.only or [name for name in names if name not in ("softmax", "layer_norm", "norm")]
-    if "tvm" in options.peers and not set(names) <= set(RACE):
+    if TVMS & {*options.peers} and not set(names) <= set(RACE):
         parser.error("TVM has definitions for the race suite only; leave it out of --peers")
 
     target = resolve(options.target)

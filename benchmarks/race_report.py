@@ -8,6 +8,22 @@ from timing import geometric_mean, speed_ratio
 
 Rows = dict[str, dict[str, Any]]
 LABELS = {"eager": "eager", "inductor": "Inductor", "onnx": "ONNX Runtime", "tvm": "TVM"}
+TVMS = {"tvm", "trained-tvm"}
+
+
+def _with_the_better_tvm(row: dict[str, Any]) -> dict[str, Any]:
+    """As "tvm", the search that found the faster kernel."""
+    if not (raced := TVMS & row["seconds"].keys()):
+        return row
+    better = min(raced, key=lambda own: statistics.median(row["seconds"][own]))
+    return row | {part: row[part] | {"tvm": row[part][better]} for part in ("seconds", "tuning")}
+
+
+def _seconds_to_pass_tvm(row: dict[str, Any]) -> float | None:
+    """Of the shortest search whose kernel is at least as fast."""
+    times = row["seconds"]
+    ours = [own for own in times if own.startswith("rlsched") and speed_ratio(times[own], times["tvm"]) >= 1]
+    return min((row["tuning"][own] for own in ours), default=None)
 
 
 def _ratios(row: dict[str, Any]) -> dict[str, tuple[float, float]]:
@@ -25,6 +41,7 @@ def _share(row: dict[str, Any]) -> float:
 
 
 def table(rows: Rows) -> str:
+    rows = {name: _with_the_better_tvm(row) for name, row in rows.items()}
     ratios = {name: _ratios(row) for name, row in rows.items()}
     peers = [peer for peer in LABELS if any(peer in own for own in ratios.values())]
     columns = {LABELS[peer]: {name: own[peer] for name, own in ratios.items() if peer in own} for peer in peers}
@@ -40,6 +57,11 @@ def table(rows: Rows) -> str:
     means = [f"**{geometric_mean(ratio for ratio, _ in own.values()):.2f}**" for own in columns.values()]
     times = [f"{geometric_mean(row['tuning'][tuner] for row in rows.values()):.0f}" for tuner in tuners]
     lines.append(["geometric mean", "", f"{geometric_mean(map(_share, rows.values())):.0%}", *means, *times])
+    if "tvm" in peers:
+        passing = list(map(_seconds_to_pass_tvm, rows.values()))
+        cells = ["never" if own is None else f"{own:.2f}" for own in passing]
+        mean = f"{geometric_mean(filter(None, passing)):.2f}" if all(passing) else ""
+        lines = [[*line, cell] for line, cell in zip(lines, ["to pass TVM (s)", "---", *cells, mean], strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -49,7 +71,7 @@ def chart(rows: Rows, path: Path) -> None:
 
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(rows)), layout="constrained")
     speeds, shares = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
-    ratios = [_ratios(row) for row in rows.values()]
+    ratios = [_ratios(_with_the_better_tvm(row)) for row in rows.values()]
     for number, (peer, label) in enumerate(LABELS.items()):
         if points := [(*own[peer], place + 0.12 * (number - 1.5)) for place, own in enumerate(ratios) if peer in own]:
             ratio, spread, places = zip(*points, strict=True)
