@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from rlsched.backends.cuda.nvrtc import compile_source
-from rlsched.errors import ScheduleError
+from rlsched.errors import Error, ScheduleError
 from rlsched.ir.expr import call, cast, lookup, select
 from rlsched.ir.workload import GeneratedGraph
 from rlsched.schedule import replay
@@ -185,6 +185,15 @@ PRODUCT_GRAPHS = {"gathered_rows": _gathered_rows, "mixed_signs": _mixed_signs}
 PRODUCTS = tuple(f"narrow {name}" for name in (*PRODUCT_FORMS, *PRODUCT_GRAPHS))
 
 
+def parsed_or_redrawn(spec, family, draw):
+    try:
+        return spec, parse_spec(spec)
+    except Error as error:
+        if "larger than the padded input" not in str(error):
+            raise
+        return random_workload(family, draw)
+
+
 def random_workload(family, draw):
     """A description, and the workload."""
     if (name := family.removeprefix("narrow ")) in PRODUCT_GRAPHS:
@@ -197,14 +206,14 @@ def random_workload(family, draw):
             + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in PRODUCT_FORMS[name])
         )
         spec = with_ranges(spec, draw) if draw.random() < 0.3 else spec
-        return spec, parse_spec(spec)
+        return parsed_or_redrawn(spec, family, draw)
     if family in GRAPHS:
         m, n = draw.choice(_SIZES["M"]), draw.choice(_SIZES["L"])
         return f"{family} {m}x{n}", GRAPHS[family](GeneratedGraph(), m, n)
     spec = family + ":" + "".join(str(draw.choice(_SIZES.get(letter, letter))) for letter in FORMS[family])
     spec += draw.choice([""] * 5 + [",dtype=bfloat16", ",dtype=float16", ",dtype=int8" * ("matmul" in family)])
     spec = with_ranges(spec, draw) if draw.random() < 0.35 else spec
-    return spec, parse_spec(spec)
+    return parsed_or_redrawn(spec, family, draw)
 
 
 def random_candidate(space, draw, keeps_tensor_cores=False):
