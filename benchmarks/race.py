@@ -44,6 +44,7 @@ def random_inputs(workload: Workload) -> list[torch.Tensor]:
     return [torch.randn(buffer.shape).to(getattr(torch, buffer.dtype)) for buffer in workload.inputs]
 
 
+@functools.cache
 def tvm_cost_model(home: Path) -> Path:
     """Trained on each of the race's workloads at three quarters of its large sizes."""
     import tvm_peer

@@ -123,4 +123,4 @@ def test_what_a_run_cannot_take_is_refused(tmp_path, options, message):
 def test_settings_and_seed_are_saved_and_a_later_command_keeps_those_that_it_leaves_out(tmp_path):
     begin(tmp_path / "run", [A], settings={"clip": "0.1", "episodes": 3}, seed=7)
     run = begin(tmp_path / "run", settings={"episodes": 5})
-    assert (run.settings, run.seed) == (Settings(clip=0.1, episodes=5, **run.agent().sizes._asdict()), 7)
+    assert (run.settings, run.seed) == (Settings(clip=0.1, episodes=5, cost_model_width=128), 7)

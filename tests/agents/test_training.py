@@ -61,7 +61,8 @@ def test_every_setting_is_in_the_hparams_tab_and_in_the_manual(run):
     shown = HParamsPluginData.FromString(content).session_start_info.hparams
     manual = (ROOT / "docs/training.md").read_text()
     for name, value in dataclasses.asdict(Settings()).items():
-        assert shown[name].number_value == getattr(run.settings, name) and f"| `{name}` | {value:g} |" in manual
+        used = 128 if name == "cost_model_width" else value  # that of the package's weights
+        assert shown[name].number_value == used and f"| `{name}` | {value:g} |" in manual
 
 
 @pytest.mark.slow
