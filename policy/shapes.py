@@ -10,6 +10,7 @@ from pathlib import Path
 
 import rlsched
 from rlsched.workloads.families import CPU_FAMILIES, REWRITE_SCALE, Scale
+from rlsched.workloads.specs import read_specs
 from rlsched.workloads.suites import new_shapes
 
 FAMILIES = (*CPU_FAMILIES, "ranges")
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--sample", type=int, default=0, help="another number draws other shapes")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, metavar="FAMILY")
+    parser.add_argument("--file", type=Path, help="further spec strings, such as cliffs")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--start-from", help="a training run, in place of the package's policy")
     options = parser.parse_args()
@@ -31,7 +33,7 @@ def main() -> None:
     held_out, *specs = new_shapes(_FIRST_SAMPLE + options.sample, families, SMALL if options.small else REWRITE_SCALE)
     run = rlsched.train(
         options.out,
-        specs,
+        specs + (read_specs(options.file) if options.file else []),
         held_out=[held_out],
         target="cpu:threads=1" if options.small else "cpu",
         start_from=options.start_from,
