@@ -1,8 +1,8 @@
 """rlsched against PyTorch eager, Inductor, ONNX Runtime and TVM MetaSchedule, on this machine's CPU.
 
-Each workload is tuned from an empty store. Every contender is checked against float64, and then all are timed in
-alternating rounds, as calls from Python that allocate their result. Rows already in the folder's results.json are kept,
-so a rerun resumes. Delete that file to race again: TVM's winners stay, and are only timed afresh.
+Each workload is tuned in a new process, from an empty store. Every contender is checked against float64, and then all
+are timed in alternating rounds, as calls from Python that allocate their result. Rows already in the folder's
+results.json are kept, so a rerun resumes. Delete that file to race again: TVM's winners stay, and are timed afresh.
 """
 
 import argparse
@@ -13,6 +13,8 @@ import re
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +61,10 @@ def tvm_cost_model(home: Path) -> Path:
 
 
 def tuned(spec: str, target: CpuTarget, trials: int, seed: int) -> rlsched.Kernel:
-    with tempfile.TemporaryDirectory() as home:
+    """In a new process, so that its seconds gain nothing from an earlier search's workers, reference and caches."""
+    with tempfile.TemporaryDirectory() as home, ProcessPoolExecutor(1, get_context("spawn")) as process:
         os.environ["RLSCHED_HOME"] = home
-        return rlsched.tune(spec, target=str(target), trials=trials, seed=seed)
+        return process.submit(rlsched.tune, spec, target=str(target), trials=trials, seed=seed).result()
 
 
 def peers_of(

@@ -79,7 +79,7 @@ def pack(run: Run) -> None:
         workloads, targets = (list(dict.fromkeys(column)) for column in zip(*run.data(records), strict=True))
     with tempfile.TemporaryDirectory() as folder, tarfile.open(shipped_records(run.kind), "w:xz") as archive:
         dataclasses.replace(run, folder=Path(folder), targets=targets, former_targets=[], train=workloads).save()
-        for path in (Path(folder, "run.json"), run.folder / "records.sqlite"):
+        for path in (Path(folder, "run.json"), run.records_path):
             archive.add(path, path.name, filter=anonymous)
 
 
