@@ -1,11 +1,12 @@
 """What fine-tuning gains: a model compiled with the shipped policy, and with one that has trained on its operators.
 
-Each compiles from an empty store. The training resumes.
+Each compiles from an empty store. "Weights alone" is the run without the kernels that it timed. The training resumes.
 """
 
 import argparse
 import functools
 import os
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -16,6 +17,8 @@ from timing import own_core, side_by_side
 
 import rlsched
 from rlsched.agents.training.runs import Run
+from rlsched.graph.kernels import are_cold
+from rlsched.targets import resolve
 
 
 def main() -> None:
@@ -23,26 +26,31 @@ def main() -> None:
     parser.add_argument("model", help="a name that models.py takes")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--trials", type=int, nargs="+", default=[0, 16])
+    parser.add_argument("--trials", type=int, default=16, help="of a search to compare with")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--out", type=Path, help="runs/fine-tuning/MODEL-BATCH by default")
     options = parser.parse_args()
     out = options.out or Path("runs/fine-tuning", f"{options.model}-{options.batch}")
     model, inputs = load(options.model, options.batch)
     if not Run.exists(out) or (run := Run.open(out)).spent < run.budget:
-        run = rlsched.train(out, rlsched.operators(model, inputs), start_from="shipped", minutes=options.minutes)
+        is_cold = are_cold(sum(weight.nbytes for weight in model.parameters()), resolve("cpu"))
+        how = {"held_out": (), "runner": rlsched.Runner(flush_cache=is_cold), "minutes": options.minutes}
+        run = rlsched.train(out, rlsched.operators(model, inputs), start_from="shipped", **how)
     print(f"{run.figures['records']:.0f} timings of {len(run.train)} operators")
 
+    bare = out.with_name(f"{out.name}-weights")
+    shutil.copytree(out, bare, ignore=shutil.ignore_patterns(run.records_path.name), dirs_exist_ok=True)
+    policies = {"shipped": None, "fine-tuned": str(out), "weights alone": str(bare)}
+    contenders = [*((name, 0) for name in policies), ("shipped", options.trials)]
     torch.set_grad_enabled(False)
     expected, calls, first = model(*inputs), {}, {}
-    for trials in options.trials:
-        for name, policy in (("shipped", None), ("fine-tuned", str(out))):
-            with tempfile.TemporaryDirectory() as home:
-                os.environ["RLSCHED_HOME"], label = home, f"{name}, {trials} trials"
-                fast = torch.compile(model, backend="rlsched", options={"trials": trials, "policy": policy})
-                calls[label] = call = functools.partial(fast, *inputs)
-                first[label] = timed(call)
-                torch.testing.assert_close(call(), expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+    for name, trials in dict.fromkeys(contenders):
+        with tempfile.TemporaryDirectory() as home:
+            os.environ["RLSCHED_HOME"], label = home, f"{name}, {trials} trials"
+            fast = torch.compile(model, backend="rlsched", options={"trials": trials, "policy": policies[name]})
+            calls[label] = call = functools.partial(fast, *inputs)
+            first[label] = timed(call)
+            torch.testing.assert_close(call(), expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
     with own_core():
         times = side_by_side(list(calls.values()), options.rounds, 0.05)
     for label, own in zip(calls, times, strict=True):

@@ -1,12 +1,16 @@
 """What steers a search: the analytic prior here, or a trained agent. The prior needs no torch."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from rlsched.agents.search.tree import Node
 from rlsched.cost.analysis import Analysis, analysis_of
 from rlsched.errors import Error
+from rlsched.ir.workload import Workload
+from rlsched.measure.records import Record, Records
 from rlsched.schedule import Schedule
 from rlsched.targets import Target
 
@@ -21,6 +25,7 @@ class Guide:
     error = 0.3  # its typical error in log seconds, within one workload
     is_free = False  # whether its moves are bare primitives
     lean = 0.0  # how far towards the analytic estimate a search moves its predictions, before any timing
+    records: Path | None = None  # of the training run that it comes from
 
     def logits(self, node: Node) -> np.ndarray:
         """One for each of the node's moves. Those of masked moves are ignored."""
@@ -30,6 +35,15 @@ class Guide:
     def predict(self, analyses: Sequence[Analysis]) -> tuple[np.ndarray, np.ndarray]:
         """The predicted log seconds of finished schedules, and the uncertainty of each prediction."""
         return np.array([analysis.log_seconds for analysis in analyses]), np.zeros(len(analyses))
+
+    def timed(self, workload: Workload, target: Target) -> list[Record]:
+        """The kernels that its training timed for this very workload and target, fastest first."""
+        # A run's weights are of use without its records.
+        with contextlib.suppress(Error):
+            if self.records and not self.is_free:
+                with contextlib.closing(Records(self.records, must_exist=True)) as records:
+                    return sorted(records.timings(workload, target.key), key=lambda own: own.latency or 0)
+        return []
 
 
 class WithCostModel(Guide):

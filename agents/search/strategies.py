@@ -70,7 +70,8 @@ class GreedySearch:
 class GuidedSearch:
     """Sample from the guide, mutate the best so far, and pick a diverse batch of the most promising.
 
-    `hints` are the choices that won on similar workloads. They get up to half of a batch.
+    `hints` are the choices that won on similar workloads. They get up to half of a batch. So do, in the first batch,
+    the fastest kernels that the guide's training timed for this very workload.
     """
 
     def __init__(self, guide: Guide, samples: int = 48, hints: Sequence[Mapping[str, Any]] = ()) -> None:
@@ -86,6 +87,9 @@ class GuidedSearch:
     @without_collection()
     def propose(self, start: State, session: Session, count: int, random: np.random.Generator) -> list[Candidate]:
         (pool := self._pool).follow(session)
+        known = [] if session.trials else self._from_training(start, max(1, count // 2))
+        if len(known) == count:
+            return known
         begun, self._begun, budget = self._begun, None, self._budget(start, count)
         draws = max(2, budget // 4) if session.trials else budget
         steps = begun[1] if begun and begun[0] is session else self._explore(start, draws, count, random)
@@ -95,8 +99,13 @@ class GuidedSearch:
         collections.deque(self._climb(start, None, budget if budget >= 8 else 0, random), 0)
         pool.add(hinted := [start.space.complete(choices) for choices in self.hints])
         hinted = [candidate for candidate in hinted if candidate.schedule in pool.fresh][: count // 2]
-        picked = {candidate.schedule: candidate for candidate in hinted + pool.pick(count)}
+        picked = {candidate.schedule: candidate for candidate in known + hinted + pool.pick(count)}
         return list(picked.values())[:count] or RandomSearch().propose(start, session, count, random)
+
+    def _from_training(self, start: State, most: int) -> list[Candidate]:
+        fastest = self.guide.timed(start.space.workload, start.space.target)[:most]
+        candidates = [start.space.complete(record.choices) for record in fastest if record.choices]
+        return [candidate for candidate in candidates if not candidate.reason]
 
     def _share(self, start: State) -> float:
         """The prior completes every option, so a sample costs it about the square of the decisions."""

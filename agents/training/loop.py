@@ -49,7 +49,7 @@ def train(
     workloads: Iterable[str | Workload] = (),
     *,
     suite: str | None = None,
-    held_out: Iterable[str | Workload] = (),
+    held_out: Iterable[str | Workload] | None = None,
     target: str | Target | Iterable[str | Target] | None = None,
     start_from: str | os.PathLike[str] | None = None,
     mode: str | None = None,
@@ -68,6 +68,7 @@ def train(
 ) -> Run:
     """Train a policy and a cost model into the folder `out`, on a suite, on your own workloads, or on both.
 
+    `held_out` are only evaluated on: by default the suite's, or the last two of eight or more workloads.
     Several targets of one kind share the workloads. `start_from` is a run whose weights a new run starts with,
     "shipped" for the package's own, or "random". By default it is the package's, where there are any.
     `mode` is "guided" or "free", as in the environment. `settings` has values for fields of `Settings`. These and

@@ -43,7 +43,7 @@ def opened(
     measures: bool,
     workloads: Workloads,
     suite: str | None,
-    held_out: Workloads,
+    held_out: Workloads | None,
     start: Start,
 ) -> Iterator[Run]:
     """The new or resumed run, which no other command may train meanwhile. Bad arguments leave nothing behind."""
@@ -61,7 +61,7 @@ def opened(
             raise Error("one policy cannot serve both a CPU and a GPU; train each kind into a folder of its own")
         for target in run.targets if measures and not run.is_modelled else ():
             backends.require_device(target)
-        _add_workloads(run, _parse(workloads), suite, _parse(held_out))
+        _add_workloads(run, _parse(workloads), suite, None if held_out is None else _parse(held_out))
         _configure(run, start, resumes)
         if not resumes:
             first = _begin(run, start)
@@ -106,16 +106,17 @@ def _resumed(folder: Path, devices: list[Target], measures: bool, resolve: Calla
     return run
 
 
-def _add_workloads(run: Run, own: list[Workload], suite: str | None, held_out: list[Workload]) -> None:
-    trained, kept_out = set(run.train), set(run.held_out)
+def _add_workloads(run: Run, own: list[Workload], suite: str | None, given: list[Workload] | None) -> None:
+    """`given` are the held-out workloads, or None for the default ones."""
+    trained, kept_out, held_out = set(run.train), set(run.held_out), given or []
     if seen := [workload for workload in held_out if workload in trained]:
         raise Error(f"{run.folder} trains on {seen[0].name}, so cannot hold it out; train into a new folder")
     if not (suite or own or trained):
         suite = "gpu" if run.kind == "cuda" else "matmul"
     if suite:
         named = suites.suite(suite)
-        own, held_out = own + _parse(named.train), held_out or _parse(named.held_out)
-    elif not held_out and len(own) >= 8 and (not trained or kept_out == set(own[-2:])):
+        own, held_out = own + _parse(named.train), _parse(named.held_out) if given is None else given
+    elif given is None and len(own) >= 8 and (not trained or kept_out == set(own[-2:])):
         own, held_out = own[:-2], own[-2:]
     run.held_out = list(dict.fromkeys(run.held_out + [w for w in held_out if w not in trained]))
     run.train = [workload for workload in dict.fromkeys(run.train + own) if workload not in run.held_out]
@@ -134,7 +135,7 @@ def _check_unused(run: Run, has_first: bool) -> None:
     for path in (run.folder / "run.json", run.weights, *[run.first_weights] * (not has_first)):
         if os.path.lexists(path):
             raise Error(f"{path} exists, and a new run would overwrite it; move it, or choose another --out")
-    if os.path.lexists(run.folder / "records.sqlite"):
+    if os.path.lexists(run.records_path):
         run.records().close()  # Opening raises if the file is not a store of records.
 
 

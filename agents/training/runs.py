@@ -68,6 +68,10 @@ class Run:
         return self.folder / "weights-2.safetensors"
 
     @property
+    def records_path(self) -> Path:
+        return self.folder / "records.sqlite"
+
+    @property
     def kind(self) -> str:
         return self.targets[0].kind
 
@@ -86,7 +90,7 @@ class Run:
         return [Task(self.train[n % workloads], self.targets[n % targets]) for n in range(max(workloads, targets))]
 
     def records(self) -> Records:
-        return Records(self.folder / "records.sqlite")
+        return Records(self.records_path)
 
     def save(self) -> None:
         data: dict[str, Any] = {"format": FORMAT, "version": FORMAT_VERSION, **vars(self)}
@@ -173,8 +177,11 @@ class Run:
 
     def agent(self) -> Agent:
         """Load the run's agent. If it has no weights for the present features, they are learned from the records."""
-        if stored := self.stored_agent():
-            return stored
+        agent = self.stored_agent() or self._learned_again()
+        agent.records = self.records_path
+        return agent
+
+    def _learned_again(self) -> Agent:
         with contextlib.closing(self.records()) as records:
             agent, found = self.first_agent(), self.data(records)
         if not found:

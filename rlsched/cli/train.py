@@ -54,12 +54,8 @@ def train(
     """Train a policy and a cost model on real timings. Watch with `tensorboard --logdir runs`."""
     from rlsched.workloads.specs import read_specs
 
-    own = [
-        *(specs or ()),
-        *(workload or ()),
-        *(read_specs(file) if file else ()),
-        *(_operators(model) if model else ()),
-    ]
+    operators = _operators(model) if model else []
+    own = [*(specs or ()), *(workload or ()), *(read_specs(file) if file else ()), *dict.fromkeys(operators)]
     if odd := [text for text in settings or () if "=" not in text]:
         raise Error(f"--set {odd[0]} has no value; write --set NAME=VALUE")
     given = {name.strip(): value for name, _, value in (text.partition("=") for text in settings or ())}
@@ -74,7 +70,8 @@ def train(
 
             options: dict[str, Any] = {
                 "suite": suite,
-                "held_out": held_out or (),
+                "held_out": held_out or (() if model and not suite else None),
+                "runner": _runner(operators, target) if model and not ray else None,
                 "target": target,
                 "learning": learning,
                 "ray": ray,
@@ -102,6 +99,17 @@ def _line(run: "Run") -> str:
 
 
 def _operators(name: str) -> "list[Workload]":
-    if found := rlsched.operators(*model_from(name)):
+    from rlsched.graph.backend import every_operator
+
+    if found := every_operator(*model_from(name)):
         return found
     raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
+
+
+def _runner(operators: "list[Workload]", targets: list[str] | None) -> "rlsched.Runner | None":
+    """One that times the operators as the back end does, if the default one does not."""
+    from rlsched.graph.kernels import are_cold
+    from rlsched.targets import resolve
+
+    nbytes = sum(own.inputs[n].nbytes for own in operators for n in own.constants)
+    return rlsched.Runner(flush_cache=True) if are_cold(nbytes, resolve((targets or ["auto"])[0])) else None

@@ -75,6 +75,11 @@ calls.follow_models_of(backend)
 
 def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:
     """The distinct workloads that the back end would tune for a model, for `train`. The model is run once."""
+    return list(dict.fromkeys(every_operator(model, inputs)))
+
+
+def every_operator(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:
+    """Each workload as often as a call of the model runs it."""
     found: list[Workload] = []
 
     def collect(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -89,7 +94,7 @@ def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, An
     with torch.no_grad():
         compiled = torch.compile(model, backend=collect, dynamic=False)
         compiled(**inputs) if isinstance(inputs, Mapping) else compiled(*tensor_leaves(inputs))
-    return list(dict.fromkeys(found))
+    return found
 
 
 class _Dispatcher:

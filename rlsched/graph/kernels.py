@@ -46,6 +46,11 @@ _SAMPLES, _UNTIMED_SAMPLES = 24, 4
 _NO_TIME = "the budget of seconds ran out first"
 
 
+def are_cold(weight_bytes: int, target: Target) -> bool:
+    """Whether each call of a model finds its weights in main memory, as they do not fit the cache."""
+    return isinstance(target, CpuTarget) and can_evict(target) and 2 * weight_bytes > target.caches[2]
+
+
 @dataclass
 class Search:
     """How a graph's workloads are tuned. `seconds` is the whole model's budget, and `deadline` ends this graph's part.
@@ -68,12 +73,6 @@ class Search:
     def policy_key(self) -> str:
         """A run that has trained on is another policy."""
         return "" if self.policy is None else finder_of(GuidedSearch(self.guide)).key
-
-    @property
-    def has_cold_weights(self) -> bool:
-        """Whether each call finds them in main memory, as they do not fit the cache."""
-        target = self.target
-        return isinstance(target, CpuTarget) and can_evict(target) and 2 * self.weight_bytes > target.caches[2]
 
 
 @dataclass(eq=False)
@@ -119,7 +118,8 @@ def choose(groups: Sequence[Group], constants: Callable[[], Tensors], search: Se
     if not fresh:
         return entries
     # The runner is closed, since it holds the reference results, which can be larger than the model.
-    with contextlib.closing(Runner(flush_cache=True) if search.has_cold_weights else shared_workers()[1]) as runner:
+    is_cold = are_cold(search.weight_bytes, target)
+    with contextlib.closing(Runner(flush_cache=True) if is_cold else shared_workers()[1]) as runner:
         _search(fresh, search, runner)
     compared = [entry for entry in fresh if trials and entry.artifact]
     if kernels := {group: entry.artifact for entry in compared if entry.artifact for group in entry.groups}:

@@ -252,6 +252,15 @@ class Records:
             for code, trace, choices, latency, kind, message, retimed in self._execute(sql, workload.key, setting)
         ]
 
+    def timings(self, workload: Workload, target_key: str) -> list[Record]:
+        """The kernels that worked, in the target's setting that has the most. Timings of two settings do not mix."""
+        sql = (
+            "SELECT setting FROM records WHERE workload = ? AND instr(setting, ?) = 1 AND latency IS NOT NULL"
+            " GROUP BY setting ORDER BY count(*) DESC LIMIT 1"
+        )
+        settings = self._execute(sql, workload.key, f"{target_key}|")
+        return [record for (setting,) in settings for record in self.find(workload, setting) if record.latency]
+
     @_unless_optional
     def finders(self, workload: Workload, setting: str) -> list[tuple[str, Finder]]:
         """Each kernel's code with each finder that measured it, oldest first."""

@@ -104,6 +104,11 @@ def test_the_same_command_resumes_in_silence_and_another_start_does_not(tmp_path
     assert "did not begin with the present weights" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("options", [{"workloads": NINE}, {"suite": "matmul"}])
+def test_nothing_is_held_out_on_request(tmp_path, options):
+    assert not begin(tmp_path / "run", held_out=(), **options).held_out
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -27,6 +27,7 @@ from rlsched.envs.state import State
 from rlsched.evaluation import comparison, curves
 from rlsched.measure.batches import Setup
 from rlsched.measure.cores import Cores
+from rlsched.measure.records import Record
 from rlsched.measure.session import setting_of
 from rlsched.schedule import replay
 from rlsched.space import Topic
@@ -262,6 +263,27 @@ def test_workloads_are_dealt_among_targets(workloads, threads):
     tasks = Run(None, devices, [], list(range(workloads)), []).tasks()
     assert [task.target.threads for task in tasks] == threads
     assert {task.workload for task in tasks} == set(range(workloads))
+
+
+def test_a_search_begins_with_the_fastest_kernel_that_its_run_timed(run, tmp_path):
+    copy, workload = Run.open(shutil.copytree(run.folder, tmp_path / "copy")), parse_spec(SPECS[0])
+    target, usual = copy.targets[0], rlsched.tune(workload, target="cpu", trials=0, policy=run.folder)
+    plainest = State.start(workload, target, plain=True).candidate
+    assert usual.report["moves"] != plainest.choices
+    record = Record("made up", list(plainest.schedule.trace), plainest.choices, 1e-12)
+
+    def moves(trials):
+        return rlsched.tune(workload, target="cpu", trials=trials, policy=copy.folder).report["moves"]
+
+    with contextlib.closing(copy.records()) as records:
+        records.add(workload, setting_of(dataclasses.replace(target, threads=target.threads + 1)), record)
+        assert moves(0) == usual.report["moves"]
+        records.add(workload, setting_of(target), record)
+    assert moves(0) == plainest.choices
+    copy.records_path.rename(moved := tmp_path / "moved")
+    assert moves(0) != plainest.choices and not copy.records_path.exists()
+    moved.rename(copy.records_path)
+    assert moves(1) == plainest.choices
 
 
 def test_fine_tuning_starts_from_the_given_weights_and_reports_against_them(run, tmp_path):

@@ -17,10 +17,12 @@ from torch.autograd import forward_ad
 import rlsched
 from rlsched.agents.models.inference import read_weights, shipped_weights
 from rlsched.agents.training.runs import Run
+from rlsched.backends.cpu.eviction import can_evict
 from rlsched.cli import main
 from rlsched.frontend import aten
 from rlsched.graph.plan import Plan
 from rlsched.measure.records import home
+from rlsched.targets import resolve
 from tests import ROOT
 from tests.graph.common import assert_same, check, compiled
 
@@ -145,6 +147,25 @@ def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path
     run = Run.open("runs/default")
     assert [workload.name for workload in run.train] == ["linear 6x8 32x8"]
     np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
+
+
+@pytest.mark.parametrize("width", [8, 1024])
+def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end_does(tmp_path, monkeypatch, width):
+    monkeypatch.chdir(tmp_path)
+    given, target = {}, resolve("cpu")
+    layers = target.caches[2] // (8 << 20) + 1  # Of the wider, they fill over half of the cache, and are all alike.
+    model = f"torch.nn.Sequential(*(torch.nn.Linear({width}, {width}) for _ in range({layers})))"
+    (tmp_path / f"of{width}.py").write_text(f"import torch\nmake = lambda: ({model}, (torch.randn(2, {width}),))")
+
+    def train(out, workloads, **options):
+        given.update(options, workloads=workloads)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rlsched, "train", train)
+    with pytest.raises(SystemExit, match="130"):
+        main(["train", "--model", f"of{width}:make", "--target", "cpu"])
+    assert given["held_out"] == () and len(given["workloads"]) == 1
+    assert bool(given["runner"] and given["runner"].flush_cache) == (width > 8 and can_evict(target))
 
 
 _LIBRARY = torch.library.Library("rlsched_tests", "DEF")
