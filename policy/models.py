@@ -113,9 +113,9 @@ def main() -> None:
     parser.add_argument("--start-from", help="a training run, in place of the package's policy")
     options = parser.parse_args()
     found = operators(options.sample, options.each)
-    for name in ("small", "large"):
+    for name, share in (("small", 0.6), ("large", 0.4)):
         held_out, *workloads = [own for own in found if (own.points > _LARGE) == (name == "large")]
-        minutes = options.minutes * (len(workloads) + 1) / len(found)
+        minutes = share * options.minutes
         budget = {"minutes": minutes, "learning": 0.04, "settings": {"visit_kernels": 48, "visit_seconds": 3}}
         run = rlsched.train(options.out / name, workloads, held_out=[held_out], start_from=options.start_from, **budget)
         print(f"{run.folder} has {run.figures['records']:.0f} timings of {len(run.train)} operators")
