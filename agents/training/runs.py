@@ -17,6 +17,7 @@ from rlsched.agents.training.rollouts import Task
 from rlsched.agents.training.settings import MODES, Settings
 from rlsched.errors import Error
 from rlsched.files import read_versioned, sole_writer, write_whole
+from rlsched.ir.collection import without_collection
 from rlsched.ir.workload import Workload
 from rlsched.measure.batches import Setup
 from rlsched.measure.cores import Cores
@@ -129,6 +130,7 @@ class Run:
             ) from error
         return run
 
+    @without_collection()
     def data(self, records: Records, settings: Mapping[Target, str] | None = None) -> dict[Task, list[Record]]:
         """The kernels that worked, for each training task.
 
