@@ -304,7 +304,9 @@ class Records:
 
     def contents(self) -> list[tuple[Workload, str]]:
         """Each workload with each setting that it has records for."""
-        sql = "SELECT definition, setting FROM records JOIN workloads ON key = workload GROUP BY key, setting"
+        # Grouping after the join would sort a copy of the definition for each record.
+        pairs = "SELECT DISTINCT workload, setting FROM records"
+        sql = f"SELECT definition, setting FROM ({pairs}) JOIN workloads ON key = workload ORDER BY key, setting"
         with self._explained():
             return [(Workload.from_json(json.loads(text)), setting) for text, setting in self._execute(sql)]
 
