@@ -51,10 +51,12 @@ def needed_parts(flow: Dataflow, stored: frozenset[Buffer]) -> Mapping[str, Expr
         tests = {found.get(consumer.name, TRUE), TRUE if is_late else diagonal_of(consumer)[0]} - {TRUE}
         return {substitute(own, axes) for own in tests if all(v in axes or type(v) is Symbol for v in own.vars)}
 
-    for stage in reversed(flow.stages):
+    # A scatter's axes are not its result's, and it hands on every element of the tensor that it writes into.
+    whole = stored.union(own for stage in flow.stages if stage.into for own in (stage.into.base, *stage.outputs))
+    for stage in (own for own in reversed(flow.stages) if whole.isdisjoint(own.outputs)):
         uses = [(c, load) for c in flow.consumers[stage.name] for load in c.loads if load.buffer in stage.outputs]
         common = set.intersection(*(tests_for(*use, stage) for use in uses)) if uses else set()
-        if len(common) == 1 and stored.isdisjoint(stage.outputs):
+        if len(common) == 1:
             found[stage.name] = common.pop()
     return found
 

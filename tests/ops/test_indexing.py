@@ -66,6 +66,10 @@ CASES = {
     ),
     "cache": (write_keys, normal(2, 3, 8, 12), normal(2, 3, 2, 12), torch.tensor([6, 1])),
     "slices of a cache": (write_slices, normal(2, 3, 8, 12), normal(2, 3, 2, 12), torch.tensor([6, 1])),
+    "sums up to a diagonal, of a scatter": (
+        lambda x, at, rows: (x.index_add(0, at, rows).cumsum(1), x.index_add(1, at, rows.T).tril().sum(1)),
+        *(normal(9, 9), below(9, 3), normal(3, 9)),
+    ),
     "scans": (lambda x, n: (x.cumsum(1), n.cumsum(0), (x[:, :40] / 9 + 1).cumprod(1)), normal(3, 70), below(9, 600)),
     "resizing": (
         lambda x: [
