@@ -17,6 +17,8 @@ from rlsched.agents.models.inference import shipped_weights
 from rlsched.agents.training.dataset import shipped_records, unpack
 from rlsched.agents.training.runs import Run, open_for
 from rlsched.agents.training.settings import Settings
+from rlsched.errors import suggest
+from rlsched.ir.collection import without_collection
 from rlsched.ir.workload import Workload
 from rlsched.measure.records import Record
 from rlsched.targets import CpuTarget
@@ -24,7 +26,7 @@ from rlsched.workloads.specs import parse_spec
 from rlsched.workloads.suites import larger
 
 SETTINGS = Settings(
-    updates=1200, cost_model_width=128, muon=1, first_fit_steps=500, fit_steps=9, replay=30000, policy_steps=20
+    updates=1500, cost_model_width=128, muon=1, first_fit_steps=500, fit_steps=10, replay=30000, policy_steps=20
 )
 OPERATORS_OF = {"depthwise": ["depthwise_conv2d"], "normalisation": ["layer_norm", "rms_norm", "group_norm"]}
 # The CPU's policy also practises against the cost model on larger workloads, and on machines that nobody has timed.
@@ -42,6 +44,7 @@ DESCRIBED = [
 ]
 
 
+@without_collection()
 def gather(kind: str, out: Path, others: list[Path], without: list[str]) -> None:
     """A new run with the records, and no weights.
 
@@ -54,7 +57,11 @@ def gather(kind: str, out: Path, others: list[Path], without: list[str]) -> None
         timed = list(dict.fromkeys(target for run in sources for target in run.targets + run.former_targets))
         workloads = [workload for run in sources for workload in run.train]
         workloads += map(parse_spec, larger()[:LARGER] if kind == "cpu" else ())
-        dropped = {name for family in without for name in OPERATORS_OF[family]}
+        cpus = {target.llvm_cpu for target in timed if isinstance(target, CpuTarget)}
+        for name in {*without} - cpus - OPERATORS_OF.keys():
+            raise rlsched.Error(f"the records have no family or CPU {name!r}; {suggest(name, [*OPERATORS_OF, *cpus])}")
+        timed = [target for target in timed if getattr(target, "llvm_cpu", None) not in without]
+        dropped = {name for family in without for name in OPERATORS_OF.get(family, ())}
         workloads = [own for own in dict.fromkeys(workloads) if own.name.partition(":")[0] not in dropped]
         targets, former = (DESCRIBED, timed) if kind == "cpu" else (timed, [])
         run = Run(out, list(targets), former, workloads, [], from_random=True, settings=SETTINGS)
@@ -89,11 +96,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="by default runs/policy, or runs/policy-cuda")
     parser.add_argument("--add", type=Path, nargs="+", default=[], metavar="RUN")
     parser.add_argument("--updates", type=int, default=SETTINGS.updates)
-    parser.add_argument("--without", nargs="+", default=[], choices=OPERATORS_OF, help="families not to learn from")
+    parser.add_argument("--without", nargs="+", default=[], help="families, or CPUs such as znver3, not to learn from")
     parser.add_argument("--ship", action="store_true", help="replace the package's weights, and the records")
     options = parser.parse_args()
     if options.ship and options.without:
-        parser.error("the package's policy learns from every family; leave out --without or --ship")
+        parser.error("the package's policy learns from every timing; leave out --without or --ship")
     start, out = time.monotonic(), options.out or Path("runs/policy" if options.kind == "cpu" else "runs/policy-cuda")
     try:
         if not Run.exists(out):
