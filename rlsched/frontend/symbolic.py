@@ -81,6 +81,15 @@ class Symbols:
             found.append(Condition(text, ours, internals.as_function(condition, symbols)))
         return found
 
+    def lows(self) -> dict[Symbol, int]:
+        """Of each symbol whose own conditions fail at the low end, as under a window, the least value that passes."""
+        found, conditions = {}, self.conditions()
+        for symbol in self._given:
+            tests = [own.holds for own in conditions if own.symbols == (symbol,)]
+            passing = (n for n in range(symbol.lo, symbol.hi + 1) if all(_passes(test, n) for test in tests))
+            found[symbol] = next(passing, symbol.lo)
+        return {symbol: low for symbol, low in found.items() if low > symbol.lo}
+
     def require_whole_ranges(self) -> None:
         for text, symbols, holds in self.conditions():
             ranges = [range(max(2, symbol.lo), symbol.hi + 1) for symbol in symbols]
@@ -91,6 +100,13 @@ class Symbols:
                     f"the function works only where {text}, or does something else there; give the same Dim to sizes "
                     "that must agree, narrow the range, or fix that size"
                 )
+
+
+def _passes(test: Callable[[int], Any], value: int) -> bool:
+    try:
+        return bool(test(value))
+    except ZeroDivisionError:
+        return False
 
 
 def formula_of(expr: Any, symbol: Callable[[Any], int]) -> int:

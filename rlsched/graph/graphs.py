@@ -103,14 +103,18 @@ class Graph:
         """For ranges of sizes around the call's, or else the reason that it has none. Nothing is computed or changed.
 
         A size stays as it is if the traced code asks for its value. All do if the graph cannot be traced otherwise.
+        A range begins at the least size that the traced code takes.
         """
-        fixed = dict(enumerate(call.values)) if is_fixed else {}
-        while sizes := (domain := self.variation.domain(call, fixed, earlier)).bound(call):
+        fixed, lows = dict(enumerate(call.values)) if is_fixed else {}, dict[int, int]()
+        while sizes := (domain := self.variation.domain(call, fixed, lows, earlier)).bound(call):
             symbols = Symbols(sizes)
             try:
                 tape = self._traced(arguments, symbols, self.variation.layouts(domain))
             except Undecided as error:
                 tape = str(error)
+            if raised := symbols.lows():
+                lows |= {symbol.number: low for symbol, low in raised.items()}
+                continue
             if not (equal := symbols.equalities() or dict.fromkeys(sizes if isinstance(tape, str) else ())):
                 return domain._replace(conditions=symbols.conditions()), tape
             fixed |= {symbol.number: sizes[symbol] if size is None else size for symbol, size in equal.items()}

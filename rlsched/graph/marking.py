@@ -58,7 +58,8 @@ def _constants(tape: Tape) -> set[Value]:
     found = {value for value in tape.inputs.values() if value.is_constant}
     for op in tape.ops:
         results = [ref.value for ref in op.results]
-        is_fixed = op.is_pure and not op.arguments.varies and all(ref.value in found for ref in op.reads)
+        varies = op.arguments.varies or any(ref.varies for ref in op.results)
+        is_fixed = op.is_pure and not varies and all(ref.value in found for ref in op.reads)
         if is_fixed and not any(value.escapes or value in written for value in results):
             found.update(results)
     return found

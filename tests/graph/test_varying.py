@@ -218,7 +218,15 @@ def test_a_static_cache_is_read_only_as_far_as_its_mask_shows(groups):
     assert rlsched.report(fast).served == 4
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_windows_without_padding_run_in_kernels_at_any_length():
+    model = nn.Sequential(nn.Conv1d(1, 4, 10, 5), nn.GELU(), nn.Conv1d(4, 4, 3, 2)).eval()
+    fast = compiled(model, True)
+    for length in (300, 301, 77, 1000):
+        assert_same(fast(x := torch.randn(1, 1, length)), model(x))
+    assert rlsched.report(fast).served == 3 and not rlsched.report(fast).left
+
+
+@pytest.mark.parametrize("seed", [*range(4), 74])
 def test_random_programs_at_several_sizes(seed):
     with torch.enable_grad():
         check_program(seed, varies=True)
