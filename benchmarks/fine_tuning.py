@@ -17,8 +17,7 @@ from timing import own_core, side_by_side
 
 import rlsched
 from rlsched.agents.training.runs import Run
-from rlsched.graph.kernels import are_cold
-from rlsched.targets import resolve
+from rlsched.graph.training import operators_and_runner
 
 
 def main() -> None:
@@ -33,9 +32,8 @@ def main() -> None:
     out = options.out or Path("runs/fine-tuning", f"{options.model}-{options.batch}")
     model, inputs = load(options.model, options.batch)
     if not Run.exists(out) or (run := Run.open(out)).spent < run.budget:
-        is_cold = are_cold(sum(weight.nbytes for weight in model.parameters()), resolve("cpu"))
-        how = {"held_out": (), "runner": rlsched.Runner(flush_cache=is_cold), "minutes": options.minutes}
-        run = rlsched.train(out, rlsched.operators(model, inputs), start_from="shipped", **how)
+        operators, runner = operators_and_runner(model, inputs)
+        run = rlsched.train(out, operators, held_out=(), runner=runner, start_from="shipped", minutes=options.minutes)
     print(f"{run.figures['records']:.0f} timings of {len(run.train)} operators")
 
     bare = out.with_name(f"{out.name}-weights")

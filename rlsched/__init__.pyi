@@ -2,8 +2,8 @@ from .agents.training.dataset import dataset as dataset
 from .agents.training.loop import train as train
 from .errors import Error as Error
 from .errors import ScheduleError as ScheduleError
-from .graph.backend import operators as operators
 from .graph.calls import report as report
+from .graph.training import operators as operators
 from .ir.workload import Graph as Graph
 from .ir.workload import Workload as Workload
 from .measure.builder import Builder as Builder

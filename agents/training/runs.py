@@ -137,14 +137,13 @@ class Run:
         Timings of different code generators or extensions do not mix. A target in `settings` has those of its setting,
         and any other those of the setting with the most.
         """
-        best: dict[Task, list[Record]] = {}
+        data: dict[Task, list[Record]] = {}
         train = {workload.key: workload for workload in self.train}
         for workload, setting in records.contents():
             target = next((t for t in self.targets + self.former_targets if setting.startswith(f"{t.key}|")), None)
-            if target and workload.key in train and (settings or {}).get(target, setting) == setting:
-                task, found = Task(train[workload.key], target), records.find(workload, setting)
-                best[task] = max([record for record in found if record.latency], best.get(task, []), key=len)
-        return {task: found for task, found in best.items() if found}
+            if target and workload.key in train and (task := Task(train[workload.key], target)) not in data:
+                data[task] = records.timings(workload, target.key, (settings or {}).get(target))
+        return {task: found for task, found in data.items() if found}
 
     @property
     def learning_scale(self) -> float:

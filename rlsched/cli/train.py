@@ -54,8 +54,8 @@ def train(
     """Train a policy and a cost model on real timings. Watch with `tensorboard --logdir runs`."""
     from rlsched.workloads.specs import read_specs
 
-    operators = _operators(model) if model else []
-    own = [*(specs or ()), *(workload or ()), *(read_specs(file) if file else ()), *dict.fromkeys(operators)]
+    operators, runner = _operators(model, target[0] if target and not ray else "auto") if model else ([], None)
+    own = [*(specs or ()), *(workload or ()), *(read_specs(file) if file else ()), *operators]
     if odd := [text for text in settings or () if "=" not in text]:
         raise Error(f"--set {odd[0]} has no value; write --set NAME=VALUE")
     given = {name.strip(): value for name, _, value in (text.partition("=") for text in settings or ())}
@@ -71,7 +71,7 @@ def train(
             options: dict[str, Any] = {
                 "suite": suite,
                 "held_out": held_out or (() if model and not suite else None),
-                "runner": _runner(operators, target) if model and not ray else None,
+                "runner": None if ray else runner,
                 "target": target,
                 "learning": learning,
                 "ray": ray,
@@ -98,18 +98,10 @@ def _line(run: "Run") -> str:
     return f"round {run.rounds:2}, {run.seconds / 60:4.1f} min: {figures}"
 
 
-def _operators(name: str) -> "list[Workload]":
-    from rlsched.graph.backend import every_operator
+def _operators(name: str, target: str) -> "tuple[list[Workload], rlsched.Runner | None]":
+    from rlsched.graph.training import operators_and_runner
 
-    if found := every_operator(*model_from(name)):
-        return found
-    raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
-
-
-def _runner(operators: "list[Workload]", targets: list[str] | None) -> "rlsched.Runner | None":
-    """One that times the operators as the back end does, if the default one does not."""
-    from rlsched.graph.kernels import are_cold
-    from rlsched.targets import resolve
-
-    nbytes = sum(own.inputs[n].nbytes for own in operators for n in own.constants)
-    return rlsched.Runner(flush_cache=True) if are_cold(nbytes, resolve((targets or ["auto"])[0])) else None
+    operators, runner = operators_and_runner(*model_from(name), target)
+    if not operators:
+        raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
+    return operators, runner

@@ -81,9 +81,9 @@ class Symbols:
             found.append(Condition(text, ours, internals.as_function(condition, symbols)))
         return found
 
-    def lows(self) -> dict[Symbol, int]:
+    def lows(self, conditions: Sequence[Condition]) -> dict[Symbol, int]:
         """Of each symbol whose own conditions fail at the low end, as under a window, the least value that passes."""
-        found, conditions = {}, self.conditions()
+        found = {}
         for symbol in self._given:
             tests = [own.holds for own in conditions if own.symbols == (symbol,)]
             passing = (n for n in range(symbol.lo, symbol.hi + 1) if all(_passes(test, n) for test in tests))

@@ -17,14 +17,12 @@ import torch
 from rlsched.backends import cuda
 from rlsched.errors import OutgrownWeight
 from rlsched.frontend import internals
-from rlsched.frontend.tape import tensor_leaves
 from rlsched.graph import calls
 from rlsched.graph.calls import Model
 from rlsched.graph.compiling import Compilation, Options, Outcome, refused, target_of
 from rlsched.graph.graphs import NEEDS_TANGENTS, Graph
 from rlsched.graph.report import Summary
 from rlsched.graph.variation import Call
-from rlsched.ir.workload import Workload
 from rlsched.runtime import forks
 from rlsched.runtime.marks import address
 from rlsched.targets import Target
@@ -71,30 +69,6 @@ def backend(
 
 
 calls.follow_models_of(backend)
-
-
-def operators(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:
-    """The distinct workloads that the back end would tune for a model, for `train`. The model is run once."""
-    return list(dict.fromkeys(every_operator(model, inputs)))
-
-
-def every_operator(model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any]) -> list[Workload]:
-    """Each workload as often as a call of the model runs it."""
-    found: list[Workload] = []
-
-    def collect(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            given = graph.unwrapped(arguments)
-            groups = Compilation(graph, given, graph.call(given), target_of("auto", arguments)).groups
-            found.extend(group.translation.workload for group in groups if group.translation)
-            return module.forward(*arguments)
-
-        return module.forward if (graph := Graph(module, examples)).refusal else run
-
-    with torch.no_grad():
-        compiled = torch.compile(model, backend=collect, dynamic=False)
-        compiled(**inputs) if isinstance(inputs, Mapping) else compiled(*tensor_leaves(inputs))
-    return found
 
 
 class _Dispatcher:

@@ -95,6 +95,10 @@ class Compilation:
             return math.inf
         return len(self.outcome.summary.left) + sum(row.calls for row in self.outcome.summary.rows if row.reason)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(most(value.nbytes) for value in self._tape.inputs.values() if value.is_constant)
+
     def plan(self, arguments: Sequence[Any], options: Options, trials: int, report: Report) -> None:
         if self.outcome:
             return
@@ -111,8 +115,7 @@ class Compilation:
         if left <= 0 and self.domain.symbols:  # This plan takes the place of one that had kernels.
             trials, seconds, left = 0, None, math.inf
         policy = None if options.policy is None else os.fspath(options.policy)
-        nbytes = sum(most(value.nbytes) for value in tape.inputs.values() if value.is_constant)
-        search = Search(target, trials, seconds, time.monotonic() + left, policy, nbytes)
+        search = Search(target, trials, seconds, time.monotonic() + left, policy, self.weight_bytes)
         choosing = Choosing(self._cuts, constants, search)
         cut, entries = choosing.best()
         report.measured += choosing.measured

@@ -112,11 +112,11 @@ class Graph:
                 tape = self._traced(arguments, symbols, self.variation.layouts(domain))
             except Undecided as error:
                 tape = str(error)
-            if raised := symbols.lows():
+            if raised := symbols.lows(conditions := symbols.conditions()):
                 lows |= {symbol.number: low for symbol, low in raised.items()}
                 continue
             if not (equal := symbols.equalities() or dict.fromkeys(sizes if isinstance(tape, str) else ())):
-                return domain._replace(conditions=symbols.conditions()), tape
+                return domain._replace(conditions=conditions), tape
             fixed |= {symbol.number: sizes[symbol] if size is None else size for symbol, size in equal.items()}
         return domain, self._traced(arguments, None, {})
 

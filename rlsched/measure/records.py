@@ -252,14 +252,14 @@ class Records:
             for code, trace, choices, latency, kind, message, retimed in self._execute(sql, workload.key, setting)
         ]
 
-    def timings(self, workload: Workload, target_key: str) -> list[Record]:
-        """The kernels that worked, in the target's setting that has the most. Timings of two settings do not mix."""
+    def timings(self, workload: Workload, target_key: str, setting: str | None = None) -> list[Record]:
+        """The kernels that worked in one setting, as two do not mix. By default it is the target's with the most."""
         sql = (
             "SELECT setting FROM records WHERE workload = ? AND instr(setting, ?) = 1 AND latency IS NOT NULL"
-            " GROUP BY setting ORDER BY count(*) DESC LIMIT 1"
+            " GROUP BY setting ORDER BY count(*) DESC, setting DESC LIMIT 1"
         )
-        settings = self._execute(sql, workload.key, f"{target_key}|")
-        return [record for (setting,) in settings for record in self.find(workload, setting) if record.latency]
+        settings = [(setting,)] if setting else self._execute(sql, workload.key, f"{target_key}|")
+        return [record for (own,) in settings for record in self.find(workload, own) if record.latency]
 
     @_unless_optional
     def finders(self, workload: Workload, setting: str) -> list[tuple[str, Finder]]:

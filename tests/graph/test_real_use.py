@@ -149,13 +149,17 @@ def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path
     np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
 
 
-@pytest.mark.parametrize("width", [8, 1024])
-def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end_does(tmp_path, monkeypatch, width):
+@pytest.mark.parametrize(("width", "is_shared"), [(8, False), (1024, False), (1024, True)])
+def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end_does(
+    tmp_path, monkeypatch, width, is_shared
+):
     monkeypatch.chdir(tmp_path)
     given, target = {}, resolve("cpu")
     layers = target.caches[2] // (8 << 20) + 1  # Of the wider, they fill over half of the cache, and are all alike.
-    model = f"torch.nn.Sequential(*(torch.nn.Linear({width}, {width}) for _ in range({layers})))"
-    (tmp_path / f"of{width}.py").write_text(f"import torch\nmake = lambda: ({model}, (torch.randn(2, {width}),))")
+    layer, name = f"torch.nn.Linear({width}, {width})", f"of_{width}_{is_shared}"
+    parts = f"[{layer}] * {layers}" if is_shared else f"[{layer} for _ in range({layers})]"
+    model = f"torch.nn.Sequential(*{parts})"
+    (tmp_path / f"{name}.py").write_text(f"import torch\nmake = lambda: ({model}, (torch.randn(2, {width}),))")
 
     def train(out, workloads, **options):
         given.update(options, workloads=workloads)
@@ -163,9 +167,10 @@ def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end
 
     monkeypatch.setattr(rlsched, "train", train)
     with pytest.raises(SystemExit, match="130"):
-        main(["train", "--model", f"of{width}:make", "--target", "cpu"])
+        main(["train", "--model", f"{name}:make", "--target", "cpu"])
     assert given["held_out"] == () and len(given["workloads"]) == 1
-    assert bool(given["runner"] and given["runner"].flush_cache) == (width > 8 and can_evict(target))
+    is_cold = 2 * 4 * width * (width + 1) * (1 if is_shared else layers) > target.caches[2] and can_evict(target)
+    assert bool(given["runner"] and given["runner"].flush_cache) == is_cold
 
 
 _LIBRARY = torch.library.Library("rlsched_tests", "DEF")
