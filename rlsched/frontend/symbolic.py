@@ -81,14 +81,17 @@ class Symbols:
             found.append(Condition(text, ours, internals.as_function(condition, symbols)))
         return found
 
-    def lows(self, conditions: Sequence[Condition]) -> dict[Symbol, int]:
-        """Of each symbol whose own conditions fail at the low end, as under a window, the least value that passes."""
+    def narrowed(self, conditions: Sequence[Condition]) -> dict[Symbol, tuple[int, int]]:
+        """The least and the greatest value that pass, for each symbol whose own conditions fail at an end of its range.
+
+        A window fails at the low end, and a layer of a fixed size after a stride at both.
+        """
         found = {}
         for symbol in self._given:
-            tests = [own.holds for own in conditions if own.symbols == (symbol,)]
-            passing = (n for n in range(symbol.lo, symbol.hi + 1) if all(_passes(test, n) for test in tests))
-            found[symbol] = next(passing, symbol.lo)
-        return {symbol: low for symbol, low in found.items() if low > symbol.lo}
+            passes = partial(_passes, [own.holds for own in conditions if own.symbols == (symbol,)])
+            values = range(symbol.lo, symbol.hi + 1)
+            found[symbol] = next(filter(passes, values), symbol.lo), next(filter(passes, values[::-1]), symbol.hi)
+        return {symbol: ends for symbol, ends in found.items() if ends != (symbol.lo, symbol.hi)}
 
     def require_whole_ranges(self) -> None:
         for text, symbols, holds in self.conditions():
@@ -102,9 +105,9 @@ class Symbols:
                 )
 
 
-def _passes(test: Callable[[int], Any], value: int) -> bool:
+def _passes(tests: Sequence[Callable[[int], Any]], value: int) -> bool:
     try:
-        return bool(test(value))
+        return all(test(value) for test in tests)
     except ZeroDivisionError:
         return False
 

@@ -103,17 +103,17 @@ class Graph:
         """For ranges of sizes around the call's, or else the reason that it has none. Nothing is computed or changed.
 
         A size stays as it is if the traced code asks for its value. All do if the graph cannot be traced otherwise.
-        A range begins at the least size that the traced code takes.
+        A range goes no further at either end than the traced code allows.
         """
-        fixed, lows = dict(enumerate(call.values)) if is_fixed else {}, dict[int, int]()
-        while sizes := (domain := self.variation.domain(call, fixed, lows, earlier)).bound(call):
+        fixed, ends = dict(enumerate(call.values)) if is_fixed else {}, dict[int, tuple[int, int]]()
+        while sizes := (domain := self.variation.domain(call, fixed, ends, earlier)).bound(call):
             symbols = Symbols(sizes)
             try:
                 tape = self._traced(arguments, symbols, self.variation.layouts(domain))
             except Undecided as error:
                 tape = str(error)
-            if raised := symbols.lows(conditions := symbols.conditions()):
-                lows |= {symbol.number: low for symbol, low in raised.items()}
+            if narrowed := symbols.narrowed(conditions := symbols.conditions()):
+                ends |= {symbol.number: own for symbol, own in narrowed.items()}
                 continue
             if not (equal := symbols.equalities() or dict.fromkeys(sizes if isinstance(tape, str) else ())):
                 return domain._replace(conditions=conditions), tape

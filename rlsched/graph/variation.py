@@ -96,11 +96,11 @@ class Variation:
         return Call(values, (*rest, *[read(arguments) for read in self._others]))
 
     def domain(
-        self, call: Call, fixed: Mapping[int, int], lows: Mapping[int, int], earlier: Sequence[Domain]
+        self, call: Call, fixed: Mapping[int, int], ends: Mapping[int, tuple[int, int]], earlier: Sequence[Domain]
     ) -> Domain:
         """One for the call and the `earlier` ones' ranges.
 
-        By their numbers, `fixed` has what some sizes must equal, and `lows` where the ranges of some begin.
+        By their numbers, `fixed` has what some sizes must equal, and `ends` the ranges of some.
 
         Sizes that are equal in the call, and in the same dimension of their tensors, are taken to be always equal.
         torch.compile keeps those of each layer's cache apart, which would give each layer kernels of its own.
@@ -109,7 +109,7 @@ class Variation:
         for number, (own, value) in enumerate(zip(self._readers, call.values, strict=True)):
             wanted = tops[own] if value <= tops[own] else 1 << (_GROWTH * value - 1).bit_length()
             top = int(min(self._limits[own], max([wanted, *(most(domain.sizes[number]) for domain in earlier)])))
-            low = lows.get(number, 2)
+            low, top = ends.get(number, (2, top))
             size = value if value < 2 or top <= low else varying(number, low, top)
             sizes.append(alike.setdefault((self._places.get(own, own), value), size))
         symbols = {own.number: own for own in symbols_in(map(as_expr, sizes))}

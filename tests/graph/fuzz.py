@@ -113,10 +113,7 @@ def check_program(seed, varies=False):
         check(*program(seed, varies), calls=2 + 2 * varies)
         finish_compiling()
     except UserWarning as warning:
-        # Such a graph is left to PyTorch, and so is a layer of a fixed size on a dimension that is a formula.
-        if not any(
-            own in str(warning) for own in ["writes through a view from expand", *["cannot normalize"] * varies]
-        ):
+        if "writes through a view from expand" not in str(warning):  # Such a graph is left to PyTorch.
             raise
 
 

@@ -226,7 +226,15 @@ def test_windows_without_padding_run_in_kernels_at_any_length():
     assert rlsched.report(fast).served == 3 and not rlsched.report(fast).left
 
 
-@pytest.mark.parametrize("seed", [*range(4), 74])
+def test_a_layer_of_a_fixed_size_after_a_stride_runs_in_kernels_at_each_length_that_fits():
+    model = nn.Sequential(nn.Conv1d(2, 4, 4, 4), nn.LayerNorm(5), nn.Linear(5, 3)).eval()
+    fast = compiled(model, True)
+    for length in (21, 20, 23, 22):
+        assert_same(fast(x := torch.randn(1, 2, length)), model(x))
+    assert rlsched.report(fast).served == 3 and not rlsched.report(fast).left
+
+
+@pytest.mark.parametrize("seed", [*range(4), 74, 272])
 def test_random_programs_at_several_sizes(seed):
     with torch.enable_grad():
         check_program(seed, varies=True)
