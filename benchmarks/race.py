@@ -37,7 +37,7 @@ from rlsched.workloads.suites import PAPER, RACE, WIDER
 QUICK = ("matmul", "matmul_odd", "conv_relu", "softmax", "attention")
 PEERS = ("eager", "inductor", "onnx", "tvm", "trained-tvm")
 # Beside TVM, searches of these many trials also race, to show how soon one passes it.
-SHORTER = (0, 2, 8)
+SHORTER = (0, 2, 8, 32)
 # Long enough for every contender's idle threads to stop spinning.
 PAUSE = 0.12
 

@@ -26,6 +26,16 @@ def _seconds_to_pass_tvm(row: dict[str, Any]) -> float | None:
     return min((row["tuning"][own] for own in ours), default=None)
 
 
+def _passing(rows: Rows) -> list[str]:
+    """Each row's seconds to pass TVM, with their share of TVM's own. The last is the mean, if all passed."""
+    pairs = [(_seconds_to_pass_tvm(row), row["tuning"]["tvm"]) for row in rows.values()]
+    cells = [f"{ours:.2f} (1/{theirs / ours:.0f})" if ours else "never" for ours, theirs in pairs]
+    if "never" in cells:
+        return [*cells, ""]
+    ours, theirs = map(geometric_mean, zip(*pairs, strict=True))
+    return [*cells, f"{ours:.2f} (**1/{theirs / ours:.0f}**)"]
+
+
 def _ratios(row: dict[str, Any]) -> dict[str, tuple[float, float]]:
     """For each peer: the ratio, and half the range between the quartiles of the rounds' own ratios."""
     ours, found = row["seconds"]["rlsched"], {}
@@ -58,10 +68,7 @@ def table(rows: Rows) -> str:
     times = [f"{geometric_mean(row['tuning'][tuner] for row in rows.values()):.0f}" for tuner in tuners]
     lines.append(["geometric mean", "", f"{geometric_mean(map(_share, rows.values())):.0%}", *means, *times])
     if "tvm" in peers:
-        passing = list(map(_seconds_to_pass_tvm, rows.values()))
-        cells = ["never" if own is None else f"{own:.2f}" for own in passing]
-        mean = f"{geometric_mean(filter(None, passing)):.2f}" if all(passing) else ""
-        lines = [[*line, cell] for line, cell in zip(lines, ["to pass TVM (s)", "---", *cells, mean], strict=True)]
+        lines = [[*line, cell] for line, cell in zip(lines, ["to pass TVM (s)", "---", *_passing(rows)], strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
