@@ -72,6 +72,17 @@ def table(rows: Rows) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def quietest(rows: Rows) -> str:
+    """The table's last line by each contender's fastest round, since other tenants slow some more than others."""
+    fastest = {
+        name: row | {"seconds": {own: [min(times)] * 2 for own, times in row["seconds"].items()}}
+        for name, row in rows.items()
+    }
+    cells = table(fastest).replace("**", "").splitlines()[-1].split("|")
+    cells[1], cells[3] = " by fastest rounds ", " "  # The roofline's probes are kept as medians only.
+    return "|".join(cells)
+
+
 def chart(rows: Rows, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
