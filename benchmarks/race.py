@@ -21,7 +21,7 @@ from typing import Any
 import peers
 import torch
 from eager import Function, eager, operations
-from race_report import TVMS, chart, quietest, table
+from race_report import TVMS, chart, table
 from timing import own_core, side_by_side
 
 import rlsched
@@ -168,7 +168,7 @@ def main() -> None:
             results["rows"][name] = race(name, suite.get(name, name) + suffix, target, options)
             write_whole(path, json.dumps(results).encode())
             print(table({name: results["rows"][name]}).splitlines()[2], flush=True)
-    report = f"{setting}\n\n{table(results['rows'])}\n{quietest(results['rows'])}\n"
+    report = f"{setting}\n\n{table(results['rows'])}\n"
     (options.out / "report.md").write_text(report)
     chart(results["rows"], options.out / "chart.svg")
     print(f"\n{report}\nThe table and a chart are in {options.out}.")

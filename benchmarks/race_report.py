@@ -19,21 +19,16 @@ def _with_the_better_tvm(row: dict[str, Any]) -> dict[str, Any]:
     return row | {part: row[part] | {"tvm": row[part][better]} for part in ("seconds", "tuning")}
 
 
-def _seconds_to_pass_tvm(row: dict[str, Any]) -> float | None:
-    """Of the shortest search whose kernel is at least as fast."""
+def _to_pass(row: dict[str, Any]) -> float | None:
+    """The seconds of the shortest search whose kernel is at least as fast as TVM's."""
     times = row["seconds"]
     ours = [own for own in times if own.startswith("rlsched") and speed_ratio(times[own], times["tvm"]) >= 1]
     return min((row["tuning"][own] for own in ours), default=None)
 
 
-def _passing(rows: Rows) -> list[str]:
-    """Each row's seconds to pass TVM, with their share of TVM's own. The last is the mean, if all passed."""
-    pairs = [(_seconds_to_pass_tvm(row), row["tuning"]["tvm"]) for row in rows.values()]
-    cells = [f"{ours:.2f} (1/{theirs / ours:.0f})" if ours else "never" for ours, theirs in pairs]
-    if "never" in cells:
-        return [*cells, ""]
-    ours, theirs = map(geometric_mean, zip(*pairs, strict=True))
-    return [*cells, f"{ours:.2f} (**1/{theirs / ours:.0f}**)"]
+def _passing(ours: float | None, theirs: float, mark: str = "") -> str:
+    """The seconds to pass TVM, with their share of TVM's own."""
+    return f"{ours:.2f} ({mark}1/{theirs / ours:.0f}{mark})" if ours else "never"
 
 
 def _ratios(row: dict[str, Any]) -> dict[str, tuple[float, float]]:
@@ -50,37 +45,50 @@ def _share(row: dict[str, Any]) -> float:
     return row["limit"] / statistics.median(row["seconds"]["rlsched"])
 
 
-def table(rows: Rows) -> str:
-    rows = {name: _with_the_better_tvm(row) for name, row in rows.items()}
+def _columns(rows: Rows) -> dict[str, dict[str, tuple[float, float]]]:
+    """Under each peer's label, the ratios of the workloads that it ran."""
     ratios = {name: _ratios(row) for name, row in rows.items()}
     peers = [peer for peer in LABELS if any(peer in own for own in ratios.values())]
     columns = {LABELS[peer]: {name: own[peer] for name, own in ratios.items() if peer in own} for peer in peers}
     if len(peers) > 1:
         columns["fastest peer"] = {name: min(own.values()) for name, own in ratios.items() if own}
-    tuners = ["rlsched", *(["tvm"] if "tvm" in peers else [])]
-    lines = [["workload", "time (µs)", "of roofline", *columns, "tuning (s)", *["TVM's (s)"] * ("tvm" in peers)]]
+    return columns
+
+
+def _means(rows: Rows, mark: str = "") -> list[str]:
+    """The geometric means of the ratios and of the tuning times. `mark` goes around the ratios."""
+    columns = _columns(rows)
+    cells = [f"{mark}{geometric_mean(ratio for ratio, _ in own.values()):.2f}{mark}" for own in columns.values()]
+    ours = f"{geometric_mean(row['tuning']['rlsched'] for row in rows.values()):.0f}"
+    if "TVM" not in columns:
+        return [*cells, ours]
+    theirs, passing = geometric_mean(row["tuning"]["tvm"] for row in rows.values()), list(map(_to_pass, rows.values()))
+    mean = geometric_mean(filter(None, passing)) if all(passing) else None
+    return [*cells, ours, f"{theirs:.0f}", _passing(mean, theirs, mark) if mean else ""]
+
+
+def _fastest_rounds(row: dict[str, Any]) -> dict[str, Any]:
+    """As if every round had been each contender's fastest, since other tenants slow some more than others."""
+    return row | {"seconds": {own: [min(times)] * len(times) for own, times in row["seconds"].items()}}
+
+
+def table(raced: Rows) -> str:
+    rows = {name: _with_the_better_tvm(row) for name, row in raced.items()}
+    columns = _columns(rows)
+    of_tvm = ["TVM's (s)", "to pass TVM (s)"] if "TVM" in columns else []
+    lines = [["workload", "time (µs)", "of roofline", *columns, "tuning (s)", *of_tvm]]
     lines.append(["---"] * len(lines[0]))
     for name, row in rows.items():
         line = [name, f"{statistics.median(row['seconds']['rlsched']) * 1e6:.0f}", f"{_share(row):.0%} {row['bound']}"]
         line += ["{:.2f} ± {:.2f}".format(*own[name]) if name in own else "" for own in columns.values()]
-        lines.append(line + [f"{row['tuning'][tuner]:.0f}" for tuner in tuners])
-    means = [f"**{geometric_mean(ratio for ratio, _ in own.values()):.2f}**" for own in columns.values()]
-    times = [f"{geometric_mean(row['tuning'][tuner] for row in rows.values()):.0f}" for tuner in tuners]
-    lines.append(["geometric mean", "", f"{geometric_mean(map(_share, rows.values())):.0%}", *means, *times])
-    if "tvm" in peers:
-        lines = [[*line, cell] for line, cell in zip(lines, ["to pass TVM (s)", "---", *_passing(rows)], strict=True)]
+        line.append(f"{row['tuning']['rlsched']:.0f}")
+        if of_tvm:
+            line += [f"{row['tuning']['tvm']:.0f}", _passing(_to_pass(row), row["tuning"]["tvm"])]
+        lines.append(line)
+    lines.append(["geometric mean", "", f"{geometric_mean(map(_share, rows.values())):.0%}", *_means(rows, "**")])
+    quietest = {name: _with_the_better_tvm(_fastest_rounds(row)) for name, row in raced.items()}
+    lines.append(["by fastest rounds", "", "", *_means(quietest)])  # The roofline's probes are kept as medians only.
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def quietest(rows: Rows) -> str:
-    """The table's last line by each contender's fastest round, since other tenants slow some more than others."""
-    fastest = {
-        name: row | {"seconds": {own: [min(times)] * 2 for own, times in row["seconds"].items()}}
-        for name, row in rows.items()
-    }
-    cells = table(fastest).replace("**", "").splitlines()[-1].split("|")
-    cells[1], cells[3] = " by fastest rounds ", " "  # The roofline's probes are kept as medians only.
-    return "|".join(cells)
 
 
 def chart(rows: Rows, path: Path) -> None:
