@@ -54,7 +54,7 @@ def train(
     """Train a policy and a cost model on real timings. Watch with `tensorboard --logdir runs`."""
     from rlsched.workloads.specs import read_specs
 
-    operators, runner = _operators(model, target[0] if target and not ray else "auto") if model else ([], None)
+    operators, runner = _operators(model, target[0] if target else "auto", bool(ray)) if model else ([], None)
     own = [*(specs or ()), *(workload or ()), *(read_specs(file) if file else ()), *operators]
     if odd := [text for text in settings or () if "=" not in text]:
         raise Error(f"--set {odd[0]} has no value; write --set NAME=VALUE")
@@ -71,7 +71,7 @@ def train(
             options: dict[str, Any] = {
                 "suite": suite,
                 "held_out": held_out or (() if model and not suite else None),
-                "runner": None if ray else runner,
+                "runner": runner,
                 "target": target,
                 "learning": learning,
                 "ray": ray,
@@ -98,10 +98,12 @@ def _line(run: "Run") -> str:
     return f"round {run.rounds:2}, {run.seconds / 60:4.1f} min: {figures}"
 
 
-def _operators(name: str, target: str) -> "tuple[list[Workload], rlsched.Runner | None]":
+def _operators(name: str, target: str, is_remote: bool) -> "tuple[list[Workload], rlsched.Runner | None]":
     from rlsched.graph.training import operators_and_runner
 
-    operators, runner = operators_and_runner(*model_from(name), target)
+    # Whether the weights fit the cache depends on the machine that times them, and this one is not a cluster's node.
+    model = model_from(name)
+    operators, runner = (rlsched.operators(*model), None) if is_remote else operators_and_runner(*model, target)
     if not operators:
         raise Error(f"the model from {name} has no operator that a kernel can compute; give one in float32")
     return operators, runner

@@ -253,12 +253,12 @@ class Records:
         ]
 
     def timings(self, workload: Workload, target_key: str, setting: str | None = None) -> list[Record]:
-        """The kernels that worked in one setting, as two do not mix. By default it is the target's with the most."""
+        """The kernels that worked in one of the target's settings, as two do not mix; by default, the fullest."""
         sql = (
             "SELECT setting FROM records WHERE workload = ? AND instr(setting, ?) = 1 AND latency IS NOT NULL"
-            " GROUP BY setting ORDER BY count(*) DESC, setting DESC LIMIT 1"
+            " AND setting = coalesce(?, setting) GROUP BY setting ORDER BY count(*) DESC, setting DESC LIMIT 1"
         )
-        settings = [(setting,)] if setting else self._execute(sql, workload.key, f"{target_key}|")
+        settings = self._execute(sql, workload.key, f"{target_key}|", setting)
         return [record for (own,) in settings for record in self.find(workload, own) if record.latency]
 
     @_unless_optional

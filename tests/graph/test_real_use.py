@@ -1,6 +1,7 @@
 """What real use brings to a compiled model: each case must give eager's answer."""
 
 import concurrent.futures
+import dataclasses
 import gc
 import json
 import subprocess
@@ -149,15 +150,16 @@ def test_training_on_a_models_operators_starts_from_the_packages_policy(tmp_path
     np.testing.assert_equal(read_weights(run.first_weights), read_weights(shipped_weights("cpu")))
 
 
-@pytest.mark.parametrize(("width", "is_shared"), [(8, False), (1024, False), (1024, True)])
+@pytest.mark.parametrize(("width", "is_shared", "is_cold"), [(8, False, False), (512, False, True), (512, True, False)])
 def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end_does(
-    tmp_path, monkeypatch, width, is_shared
+    tmp_path, monkeypatch, width, is_shared, is_cold
 ):
     monkeypatch.chdir(tmp_path)
     given, target = {}, resolve("cpu")
-    layers = target.caches[2] // (8 << 20) + 1  # Of the wider, they fill over half of the cache, and are all alike.
+    target = dataclasses.replace(target, caches=(*target.caches[:2], 4 << 20))  # The wider layer has 1 MiB of weights.
+    monkeypatch.setattr("rlsched.graph.training.resolve", lambda _: target)
     layer, name = f"torch.nn.Linear({width}, {width})", f"of_{width}_{is_shared}"
-    parts = f"[{layer}] * {layers}" if is_shared else f"[{layer} for _ in range({layers})]"
+    parts = f"[{layer}] * 3" if is_shared else f"[{layer} for _ in range(3)]"
     model = f"torch.nn.Sequential(*{parts})"
     (tmp_path / f"{name}.py").write_text(f"import torch\nmake = lambda: ({model}, (torch.randn(2, {width}),))")
 
@@ -169,8 +171,7 @@ def test_training_on_a_model_holds_out_nothing_and_times_weights_as_the_back_end
     with pytest.raises(SystemExit, match="130"):
         main(["train", "--model", f"{name}:make", "--target", "cpu"])
     assert given["held_out"] == () and len(given["workloads"]) == 1
-    is_cold = 2 * 4 * width * (width + 1) * (1 if is_shared else layers) > target.caches[2] and can_evict(target)
-    assert bool(given["runner"] and given["runner"].flush_cache) == is_cold
+    assert bool(given["runner"] and given["runner"].flush_cache) == (is_cold and can_evict(target))
 
 
 _LIBRARY = torch.library.Library("rlsched_tests", "DEF")
