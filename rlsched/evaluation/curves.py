@@ -11,9 +11,17 @@ import numpy as np
 Rows = Sequence[dict[str, Any]]
 
 
+def _logs(rows: Rows, what: str, method: str) -> np.ndarray:
+    """By workload and budget, averaged over the seeds."""
+    return np.log([row[what][method] for row in rows]).mean(1)
+
+
 def summary(rows: Rows, what: str, method: str) -> np.ndarray:
+    return _with_interval(_logs(rows, what, method))
+
+
+def _with_interval(logs: np.ndarray) -> np.ndarray:
     """The mean and the ends of its 95% interval, for each budget."""
-    logs = np.log([row[what][method] for row in rows]).mean(1)
     resampled = logs[np.random.default_rng(0).integers(len(logs), size=(1000, len(logs)))].mean(1)
     return np.exp([logs.mean(0), *np.quantile(resampled, (0.025, 0.975), axis=0)])
 
@@ -28,18 +36,25 @@ def _cell(text: str) -> str:
 
 
 def tables(rows: Rows, budgets: Sequence[int]) -> str:
-    speeds = []
-    for method in rows[0]["share"]:
-        cells = zip(*summary(rows, "share", method), summary(rows, "seconds", method)[0], strict=True)
-        speeds.append([method, *("{:.0%} ({:.0%} to {:.0%}), {:.1f} s".format(*cell) for cell in cells)])
+    logs = {method: _logs(rows, "share", method) for method in rows[0]["share"]}
+    head, speeds, leads = [f"{trials} trials" for trials in budgets], [], []
+    leader = "policy" if "policy" in logs else next(iter(logs))
+    for method, own in logs.items():
+        cells = zip(*_with_interval(own), summary(rows, "seconds", method)[0], strict=True)
+        shares = ["{:.0%} ({:.0%} to {:.0%}), {:.1f} s".format(*cell) for cell in cells]
+        speeds.append([method, *shares, f"{np.exp(own[:, 0].min()):.0%}"])
+        if method != leader:
+            ratios = _with_interval(logs[leader] - own).T
+            leads.append([method, *("{:.2f} ({:.2f} to {:.2f})".format(*cell) for cell in ratios)])
     regrets = [
         [name, *(f"{np.mean([row['regret'][name][f'top{k}_regret'] for row in rows]):.1%}" for k in (1, 8))]
         for name in rows[0]["regret"]
     ]
     return "\n\n".join([
         f"Share of the best known speed on {len(rows)} workloads, with its 95% interval, and the time to tune:",
-        _table(["method", *(f"{trials} trials" for trials in budgets)], speeds),
+        _table(["method", *head, "worst at 0 trials"], speeds),
         f"The long evolution's own winner reaches {statistics.geometric_mean(row['long_share'] for row in rows):.0%}.",
+        *([_table([f"{leader}, times as fast as", *head], leads)] if leads else []),
         _table(["cost model", "top-1 regret", "top-8 regret"], regrets),
     ])  # fmt: skip
 

@@ -346,6 +346,16 @@ def test_curves_take_geometric_means_over_seeds_and_workloads():
     ]
 
 
+def test_methods_are_compared_workload_by_workload():
+    def row(share):
+        shares = {"other": [[share / 2], [share / 2]], "policy": [[share * 0.8], [share / 0.8]]}
+        return {"share": shares, "seconds": {name: [[1]] for name in shares}, "long_share": 1, "regret": {}}
+
+    lines = curves.tables([row(0.2), row(0.8)], [0]).splitlines()
+    assert "| policy | 40% (20% to 80%), 1.0 s | 20% |" in lines
+    assert "| other | 2.00 (2.00 to 2.00) |" in lines
+
+
 @pytest.mark.slow
 def test_shares_are_of_the_fastest_kernel_in_the_same_timing():
     anchor, *kernels = [SimpleNamespace(digest=str(n), seconds=3.0 if n == 0 else 1.0 + n) for n in range(60)]
