@@ -19,6 +19,7 @@ from rlsched.ir.workload import Workload
 from rlsched.measure.benches import AllocateHook, Benches, Case, cases_of, usual_cases
 from rlsched.measure.locks import exclusive_use, one_thread_at_a_time, sharing_the_cpu
 from rlsched.measure.pool import ATTEMPTS, Failure, Worker, check_options, was_killed
+from rlsched.measure.rounds import Effort, side_by_side
 from rlsched.measure.stalls import median
 from rlsched.measure.timers import ColdRun, CpuTimer, CudaTimer
 from rlsched.targets import CpuTarget, Target
@@ -28,7 +29,8 @@ CleanupHook = Callable[[], None]
 
 _REFERENCE_SECONDS, _TOP_TIMEOUTS = 1800, 10
 _UNWANTED_SECONDS = 1  # How long to wait for a reference that is no longer needed. After that, a new worker is quicker.
-_ROUNDS, _BRIEF_ROUNDS = 5, 4
+_BRIEF, _THOROUGH = Effort(4, 16, 5e-3), Effort(10, 64, 0.02)
+_WHOLE_TIMINGS = Effort(5, 5)  # A GPU's timer and a user's hook take several samples in each turn.
 # Training returns to the same workloads, so their arrays are kept up to this many bytes.
 _KEPT_BYTES = {"cpu": 512 << 20, "cuda": 2 << 30}
 # An idle GPU worker is stopped, since the user's model needs its memory. Builds may be under way after `prepare`.
@@ -163,20 +165,13 @@ class RunService:
 
     def compare(self, artifacts: Sequence[Artifact], brief: bool, seconds: float) -> list[float]:
         deadline = time.monotonic() + seconds
-
-        def turn_of(run: Callable[[], None]) -> float:
-            if brief and isinstance(self.timer, CpuTimer) and not self.evaluate:
-                return median(self.timer.brief(run))
-            return self._time(run, math.inf)
-
+        turn: Callable[[Callable[[], None]], float]
+        if isinstance(self.timer, CpuTimer) and not self.evaluate:
+            turn, effort = self.timer.warm, _BRIEF if brief else _THOROUGH
+        else:
+            turn, effort = functools.partial(self._time, cutoff=math.inf), _WHOLE_TIMINGS
         try:
-            runs = [self._load(artifact) for artifact in artifacts]
-            times: list[list[float]] = [[] for _ in runs]
-            for turn in range(_BRIEF_ROUNDS if brief else _ROUNDS):
-                for n in range(len(runs))[:: -1 if turn % 2 else 1]:
-                    if time.monotonic() < deadline or not times[0]:
-                        times[n].append(turn_of(runs[n]))
-            return [median(own or [math.inf]) for own in times]
+            return side_by_side([functools.partial(turn, self._load(own)) for own in artifacts], effort, deadline)
         finally:
             if self.cleanup:
                 self.cleanup()
@@ -349,7 +344,7 @@ class Runner:
 
         No timing but the first starts after `seconds`, and a kernel that was never timed gets an infinite time.
         """
-        timeout = min(self.timeout * _ROUNDS * len(artifacts), max(0, seconds) + self.timeout)
+        timeout = min(self.timeout * _WHOLE_TIMINGS.most * len(artifacts), max(0, seconds) + self.timeout)
         return self._ask(workload, target, timeout, "compare", artifacts, brief, seconds)
 
     @one_thread_at_a_time()

@@ -52,12 +52,11 @@ class CpuTimer:
         self._recent.append(seconds := self._probe.seconds(self._PROBE_STEPS))
         return seconds <= self._DRIFT * sorted(self._recent)[len(self._recent) // 5]
 
-    def brief(self, run: Callable[[], None]) -> list[float]:
-        """A few samples for one round of a comparison, after a call that warms the caches."""
+    def warm(self, run: Callable[[], None]) -> float:
+        """One sample, after a call that warms the caches."""
         if (first := self._sample(run, 1)) > self._LONG_SECONDS:
-            return [first]
-        calls = self._SAMPLE_SECONDS / first
-        return [self._sample(run, max(1, round(calls))) for _ in range(3 if calls > 0.5 else 1)]
+            return first
+        return self._sample(run, max(1, round(self._SAMPLE_SECONDS / first)))
 
     def shortest(self, run: Callable[[], None], cutoff: float) -> float:
         """Of two samples, the first of which also warms the caches. One is enough of a slow kernel."""

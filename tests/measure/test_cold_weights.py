@@ -25,7 +25,7 @@ def test_an_eviction_comes_before_each_part_and_is_not_timed(monkeypatch):
     seconds = {"evict": 1e-3, "small": 1e-5, "large": 2e-5}
     monkeypatch.setattr(time, "perf_counter", lambda: sum(map(seconds.get, events)))
     small, large, evict = (lambda name=name: events.append(name) for name in ("small", "large", "evict"))
-    assert timer.brief(ColdRun([small, large], evict)) == pytest.approx([3e-5] * 3)
+    assert timer.warm(ColdRun([small, large], evict)) == pytest.approx(3e-5)
     assert events == ["evict", "small", "evict", "large"] * (len(events) // 4)
 
 
