@@ -255,9 +255,11 @@ def test_long_attention_takes_memory_by_its_length():
 
 
 def test_causal_attention_stops_every_loop_over_the_keys_at_the_diagonal():
+    target = resolve("cpu:avx2")  # Wider vectors would run along the queries, where the diagonal is a mask.
+
     def static_lengths(causal):
-        schedule = with_rewrite(parse_spec(f"attention:b=1,seq=1024,dim=8,causal={causal}"), 24)
-        (*_, kernel) = lower(schedule, HOST).kernels
+        schedule = with_rewrite(parse_spec(f"attention:b=1,seq=1024,dim=8,causal={causal}"), 24, target)
+        (*_, kernel) = lower(schedule, target).kernels
         return [own.extent.hi for own in walk(kernel) if isinstance(own, For) and not own.extent.vars]
 
     assert max(static_lengths(0)) >= 64 and max(static_lengths(1)) <= 43  # the blocks of queries
