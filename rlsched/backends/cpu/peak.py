@@ -14,6 +14,7 @@ from rlsched.targets import CpuTarget, Intrinsic
 # Enough independent chains to fill two FMA units of latency 5, and few enough to fit in 16 registers.
 _CHAINS = 12
 _MATRIX_CHAINS = 4
+_FRAME_BYTES, _LINE = 4096, 64
 
 
 class FmaLoop:
@@ -25,7 +26,10 @@ class FmaLoop:
 
     def seconds(self, steps: int) -> float:
         """How long all the target's threads take over `steps` iterations each."""
-        frame = (ctypes.c_int64 * 512)(steps)
+        # An intrinsic's loop loads an operand at each step, and a load across two cache lines would halve its rate.
+        memory = ctypes.create_string_buffer(_FRAME_BYTES + _LINE)
+        frame = (ctypes.c_int64 * (_FRAME_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _LINE)
+        frame[0] = steps
         start = time.perf_counter()
         self._library.functions[0](frame)
         return time.perf_counter() - start
