@@ -7,6 +7,7 @@ import ctypes
 import re
 import time
 
+from rlsched.backends.cpu import allocate
 from rlsched.backends.cpu.llvm import Library, compile_module
 from rlsched.backends.cpu.values import TYPES
 from rlsched.targets import CpuTarget, Intrinsic
@@ -14,7 +15,7 @@ from rlsched.targets import CpuTarget, Intrinsic
 # Enough independent chains to fill two FMA units of latency 5, and few enough to fit in 16 registers.
 _CHAINS = 12
 _MATRIX_CHAINS = 4
-_FRAME_BYTES, _LINE = 4096, 64
+_FRAME_BYTES = 4096
 
 
 class FmaLoop:
@@ -23,15 +24,15 @@ class FmaLoop:
         self._chains = _CHAINS if not intrinsic or len(intrinsic.stage.axes) == 1 else _MATRIX_CHAINS
         source = _source(target, intrinsic, range(self._chains))
         self._library = Library(compile_module(source, target), ["fma_loop"], target)
+        # An intrinsic's loop loads an operand at each step, and a load across two cache lines would halve its rate.
+        self._frame = (ctypes.c_int64 * (_FRAME_BYTES // 8)).from_buffer(allocate(_FRAME_BYTES).data)
+        ctypes.memset(self._frame, 0, _FRAME_BYTES)  # Stray bytes could be subnormal numbers, which are slow.
 
     def seconds(self, steps: int) -> float:
         """How long all the target's threads take over `steps` iterations each."""
-        # An intrinsic's loop loads an operand at each step, and a load across two cache lines would halve its rate.
-        memory = ctypes.create_string_buffer(_FRAME_BYTES + _LINE)
-        frame = (ctypes.c_int64 * (_FRAME_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _LINE)
-        frame[0] = steps
+        self._frame[0] = steps
         start = time.perf_counter()
-        self._library.functions[0](frame)
+        self._library.functions[0](self._frame)
         return time.perf_counter() - start
 
     def operations(self, steps: int) -> int:
