@@ -14,7 +14,7 @@ from rlsched.ir.rewrite import fill, loads, masked, substitute
 from rlsched.ir.sizes import least
 from rlsched.lower.edges import Cut, edge_versions, edges_of
 from rlsched.lower.frame import Frame, Step
-from rlsched.lower.guards import Guards, versions
+from rlsched.lower.guards import Guards, parts_of, pending, versions
 from rlsched.lower.instructions import instructions
 from rlsched.lower.program import AllReduce, Barrier, Body, For, Store, allocate, when
 from rlsched.schedule.decomposition import init_position
@@ -58,8 +58,9 @@ class Reduction:
         self.spare = self._registers("next") if len(self.reducer.identity) > 1 else []
 
     def _up_to_the_diagonal(self) -> tuple[Sequence[Expr], Guards]:
-        """The terms and their guards. A diagonal becomes a guard, unless it runs across the lanes of the results.
+        """The terms and their guards. A diagonal becomes a guard.
 
+        Where it runs across the lanes of the results, the terms keep their mask and the sum ends with the last lane's.
         A GPU's threads must keep together, so there it only ends the outer loops.
         """
         if self.builder.target.kind != "cpu":
@@ -68,9 +69,11 @@ class Reduction:
             return self.stage.values, self.frame.reduce_guards + self.frame.hints
         test, term = diagonal_of(self.stage)
         guard = substitute(test, self.frame.axes)
-        lane = self.vector.var if self.vector and not self.vector.loop.reduces else None
-        if not guard.vars or lane in guard.vars:
+        if not guard.vars:
             return self.stage.values, self.frame.reduce_guards
+        if self.vector and not self.vector.loop.reduces and self.vector.var in guard.vars:
+            shared, across_lanes, limit = parts_of(guard, guard.vars - {self.vector.var})
+            return self.stage.values, pending([*self.frame.reduce_guards, shared + across_lanes.lo < limit])
         return [term], (*self.frame.reduce_guards, guard)
 
     def _without_group(self) -> tuple[list[list[Step]], list[Step] | None]:

@@ -254,8 +254,9 @@ def test_long_attention_takes_memory_by_its_length():
     assert long <= 4.1 * short and long < HOST.threads * (8 << 20) + 2 * 16384 * 64 * 4
 
 
-def test_causal_attention_stops_every_loop_over_the_keys_at_the_diagonal():
-    target = resolve("cpu:avx2")  # Wider vectors would run along the queries, where the diagonal is a mask.
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])  # The wider vectors run along the queries, across the diagonal.
+def test_causal_attention_stops_every_loop_over_the_keys_at_the_diagonal(isa):
+    target = resolve(f"cpu:{isa}")
 
     def static_lengths(causal):
         schedule = with_rewrite(parse_spec(f"attention:b=1,seq=1024,dim=8,causal={causal}"), 24, target)
@@ -263,6 +264,18 @@ def test_causal_attention_stops_every_loop_over_the_keys_at_the_diagonal():
         return [own.extent.hi for own in walk(kernel) if isinstance(own, For) and not own.extent.vars]
 
     assert max(static_lengths(0)) >= 64 and max(static_lengths(1)) <= 43  # the blocks of queries
+
+
+def test_a_nan_in_a_hidden_key_or_value_does_not_spread():
+    space, draw = Space(workload := parse_spec("attention:b=2,seq=70,dim=3,causal=1"), HOST), random.Random(0)
+    key, clean = rewrites(space)["queries"].key, random_inputs(workload)
+    spoiled = [x.copy() for x in clean]
+    spoiled[1][..., 41, 1] = spoiled[2][..., 41, 1] = math.nan
+    candidates = (space.complete(space.draw(draw.choice).choices | {key: 24}) for _ in range(6))
+    for schedule in (with_rewrite(workload, 24), *(own.schedule for own in candidates if not own.reason)):
+        (expected,), (actual,) = check(schedule, inputs=clean), run(schedule, HOST, spoiled)
+        np.testing.assert_array_equal(actual[..., :41, :], expected[..., :41, :])
+        assert np.isnan(actual[..., 41:, :]).all()
 
 
 def pull_out_the_scale(stage, draft):
