@@ -19,6 +19,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import rlsched
+from rlsched.frontend.conversions import viewed_by_torch
 from rlsched.ir.reference import evaluate
 from rlsched.workloads.tracing import trace
 from tests import ROOT
@@ -66,7 +67,8 @@ def by_kernel(function, tensors):
 
 def by_reference(function, tensors):
     traced = trace(function, tensors)
-    return traced.pack(evaluate(traced.workload, [x.numpy(force=True) for x in (*tensors, *traced.bound)], True))
+    outputs = evaluate(traced.workload, [x.numpy(force=True) for x in (*tensors, *traced.bound)], True)
+    return traced.pack([viewed_by_torch(x.copy()) for x in outputs])
 
 
 def verdict(op, count, run=by_kernel, seed=0):
