@@ -75,6 +75,9 @@ class _Module:
         self.scratch_bytes = 0
         self.count = 0
         self.folded: set[str] = set()  # the names of the buffers that the entry being written finds packed
+        # The ABI aligns the stack to 16 bytes, so a wider vector could be spilled across a cache line or a page.
+        # The kernel's speed would then depend on its caller's depth.
+        self.aligns_stack = target.lanes > 4
 
     def entry(self, name: str, whole: Program, program: Program, is_setup: bool) -> None:
         """The function for one of the versions of `whole`. The frame has the folded buffers of them all."""
@@ -116,6 +119,8 @@ class _Module:
         bits = self.target.lanes * 32
         attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
         header = [f'target triple = "{self.target.triple}"', ZEROS]
+        if self.aligns_stack:
+            header += ["!llvm.module.flags = !{!0}", f'!0 = !{{i32 1, !"override-stack-alignment", i32 {bits // 8}}}']
         return "\n".join([*header, *self.functions, *sorted(self.declarations), attributes, ""])
 
 
@@ -130,8 +135,10 @@ class _Function(PrefetchWriter):
         self._loops: list[For] = []  # those around the statement being written
         self._pasted: dict[tuple[str, str], str] = {}
 
-    def finish(self, signature: str) -> None:
-        lines = [f"\ndefine {signature} #0 {{", "entry:", *self._allocas, *self.lines, "  ret void", "}"]
+    def finish(self, signature: str, is_worker: bool = False) -> None:
+        """A worker is only called from this module, so it finds the stack aligned and needs no frame pointer."""
+        attributes = '#0 "stackrealign"' if self.module.aligns_stack and not is_worker else "#0"
+        lines = [f"\ndefine {signature} {attributes} {{", "entry:", *self._allocas, *self.lines, "  ret void", "}"]
         self.module.functions.append("\n".join(lines))
 
     def field(self, kind: str, position: int) -> str:
@@ -319,7 +326,7 @@ class _Function(PrefetchWriter):
             worker._loop(loop, *worker._run_of(jobs))
         module.count += 1
         name = f"parallel{module.count}"
-        worker.finish(f"internal void @{name}(ptr %frame, i64 {me}, i64 {team})")
+        worker.finish(f"internal void @{name}(ptr %frame, i64 {me}, i64 {team})", is_worker=True)
         self._start_team(name, frame)
 
     def _run_of(self, jobs: str) -> tuple[str, str]:

@@ -60,6 +60,36 @@ def test_accumulators_stay_in_registers(isa, rows, fma, stack):
     assert not re.search(rf"[xyz]mm.*\)$|\bst[rp]\b|[(\[]{stack}", loop, re.M), loop
 
 
+def spilling(target):
+    """A tile with more accumulators than there are registers."""
+    schedule = matmul(target, 24)
+    return replay(schedule.workload, [*schedule.trace, ("parallel", "out0", "j.0")])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("isa", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
+def test_spilled_vectors_are_aligned(isa, register, threads):
+    target = dataclasses.replace(resolve(f"cpu:{isa}"), threads=threads)
+    text = assembly(spilling(target), target)
+    moves = set(re.findall(rf"(vmov\w+)\s+%{register}\d+, -?\d*\(%r[sb]p\)", text))
+    assert moves and moves <= {"vmovaps", "vmovapd", "vmovdqa", "vmovdqa64"}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_kernel_that_spills_runs_from_any_depth_of_the_stack(threads):
+    target = dataclasses.replace(HOST, threads=threads)
+    executable = backends.load(backends.build(schedule := spilling(target), target), target)
+    a, b = random_inputs(schedule.workload)
+    for words in range(16):
+        out = np.full((48, 128), np.nan, np.float32)
+        executable.setup(addresses := [own.ctypes.data for own in (a, b, out)])
+        # The kernel ignores the further arguments, which only take room on the stack.
+        address = ctypes.cast(executable.entry, ctypes.c_void_p).value
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * words)(address)
+        entry(executable._frame(addresses, executable.folded[1]), *range(words))
+        np.testing.assert_allclose(out, a @ b, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("isa", "vectors", "rows", "broadcasts"), [("avx2", 3, 4, 12), ("avx512", 4, 6, 18), ("avx2", 1, 2, 4)]
 )
