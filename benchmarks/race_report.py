@@ -62,9 +62,12 @@ def _means(rows: Rows, mark: str = "") -> list[str]:
     ours = f"{geometric_mean(row['tuning']['rlsched'] for row in rows.values()):.0f}"
     if "TVM" not in columns:
         return [*cells, ours]
-    theirs, passing = geometric_mean(row["tuning"]["tvm"] for row in rows.values()), list(map(_to_pass, rows.values()))
-    mean = geometric_mean(filter(None, passing)) if all(passing) else None
-    return [*cells, ours, f"{theirs:.0f}", _passing(mean, theirs, mark) if mean else ""]
+    theirs = f"{geometric_mean(row['tuning']['tvm'] for row in rows.values()):.0f}"
+    passed = [(seconds, row["tuning"]["tvm"]) for row in rows.values() if (seconds := _to_pass(row))]
+    if not passed:
+        return [*cells, ours, theirs, "never"]
+    passing = _passing(geometric_mean(own for own, _ in passed), geometric_mean(tvm for _, tvm in passed), mark)
+    return [*cells, ours, theirs, passing + f", on {len(passed)}" * (len(passed) < len(rows))]
 
 
 def _fastest_rounds(row: dict[str, Any]) -> dict[str, Any]:

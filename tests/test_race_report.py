@@ -26,6 +26,7 @@ def test_each_summary_takes_the_tvm_that_is_better_by_its_own_measure(cells):
     assert fastest == ["by fastest rounds", "", "", "2.00", "4", "100", "4.00 (1/25)"]
 
 
-def test_there_is_no_mean_time_to_pass_tvm_unless_every_workload_passes(cells):
+def test_the_mean_time_to_pass_tvm_says_when_it_leaves_workloads_out(cells):
     won, lost, means, _ = cells({"a": row(rlsched=[1, 1], tvm=[4, 4]), "b": row(rlsched=[4, 4], tvm=[1, 1])})
-    assert (won[-1], lost[-1], means[3], means[-1]) == ("4.00 (1/25)", "never", "**1.00**", "")
+    assert (won[-1], lost[-1], means[3], means[-1]) == ("4.00 (1/25)", "never", "**1.00**", "4.00 (**1/25**), on 1")
+    assert cells({"b": row(rlsched=[4, 4], tvm=[1, 1])})[1][-1] == "never"
