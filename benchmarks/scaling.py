@@ -37,7 +37,7 @@ def seconds(chain: str, stages: int, rows: int) -> dict[str, float]:
     workload = timed("trace", trace, layers, (torch.empty(rows, 64), torch.empty(64, 64))).workload
     start = timed("default schedule", State.start, workload, target)
     timed("mask of a decision", start.page, 0, TABLE)
-    finished = start._replace(decided=len(start.candidate.decisions))
+    finished = start._replace(path=start.candidate)
     # A short chain has too few mutations to fill a page.
     mutations, _ = timed("mask of one mutation", finished.page, 0, TABLE)
     times["mask of one mutation"] /= len(mutations) - 1
