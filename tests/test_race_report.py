@@ -1,14 +1,15 @@
 """The race's table, which the README's headline comes from."""
 
 import importlib
-from pathlib import Path
 
 import pytest
+
+from tests import ROOT
 
 
 @pytest.fixture
 def cells(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     table = importlib.import_module("race_report").table
     return lambda rows: [line[2:-2].split(" | ") for line in table(rows).splitlines()[2:]]
 

@@ -6,9 +6,10 @@ import itertools
 import json
 import math
 import zipfile
-from pathlib import Path
 
 import pytest
+
+from tests import ROOT
 
 HEADER = "m,k,n,mat1_dtype,mat2_dtype,mat1_stride_0,mat1_stride_1,mat2_stride_0,mat2_stride_1,choice,feedback"
 TILES = list(itertools.product((32, 64, 128), (32, 64, 128)))
@@ -16,7 +17,7 @@ TILES = list(itertools.product((32, 64, 128), (32, 64, 128)))
 
 @pytest.fixture
 def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return importlib.import_module("gpu_prior")
 
 
